@@ -15,6 +15,7 @@ from clusterctl.commands.batch import batch
 from clusterctl.commands.bench import bench
 from clusterctl.commands.cache import cache
 from clusterctl.commands.chat import chat
+from clusterctl.commands.dashboard import dashboard
 from clusterctl.commands.disk_cache import disk_cache
 from clusterctl.commands.doctor import doctor
 from clusterctl.commands.down import down
@@ -26,6 +27,7 @@ from clusterctl.commands.lora import lora
 from clusterctl.commands.model import model
 from clusterctl.commands.parsing import Command, CommandGroup
 from clusterctl.commands.reload import reload
+from clusterctl.commands.requests import cancel, requests
 from clusterctl.commands.scale import scale
 from clusterctl.commands.status import status
 from clusterctl.commands.up import up
@@ -51,7 +53,10 @@ def clusterctl(
     """Serve Hugging Face models from a disaggregated prefill/decode cluster."""
 
 
-for command in (up, status, generate, chat, batch, bench, logs, doctor, scale, drain, reload, down):
+for command in (
+    *(up, status, generate, chat, batch, bench),
+    *(requests, cancel, logs, dashboard, doctor, scale, drain, reload, down),
+):
     app.command(cls=Command)(command)
 app.command("list", cls=Command)(list_clusters)
 app.add_typer(cache, name="cache")

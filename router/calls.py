@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from router.stats.requests import Cancelled, RequestList, RequestQuery
 from router.stats.status import CacheStats, ClusterStatus
 from worker_link.rpc import RpcCall
 
@@ -26,6 +27,19 @@ class GetGatewayMetricsText(RpcCall[bytes], frozen=True):
 
 class GetCacheStats(RpcCall[CacheStats], frozen=True):
     """Return how often the prefix cache was hit, and where."""
+
+
+class ListRequests(RpcCall[RequestList], frozen=True):
+    """The routing process makes this call and the next to every frontend, and joins their answers."""
+
+    query: RequestQuery
+
+
+class CancelRequests(RpcCall[Cancelled], frozen=True):
+    """End the running and queued requests that have both this id and this tenant. None stands for any."""
+
+    id: str | None  # of a request, or of a call with several prompts
+    tenant: str | None
 
 
 class PrefixCall(RpcCall[int], frozen=True):

@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from llm_engine.spec.request_ids import bare_id
+
 TIME = re.compile(rb'(?:\{"time": ")?(\d{4}-\d\d-\d\dT[\d:.]+Z)')
 
 
@@ -17,7 +19,7 @@ class LogReader:
 
     def __init__(self, folder: Path, source: str | None = None, request: str | None = None) -> None:
         self._folder, self._source = folder, source
-        self._request = request and re.sub(r"^(chat)?cmpl-(?=[0-9a-f]{24}$)", "", request)  # as a response has it
+        self._request = request and bare_id(request)
         self._files: dict[int, BinaryIO] = {}  # by inode, which a file keeps when it is rotated
 
     def sources(self) -> list[str]:

@@ -128,8 +128,10 @@ def _welcome(spec: LaunchSpec, serving: Serving, folder: StateFolder, ready: Eve
     token = "" if spec.options.ray_address else f", or with the token in {folder.dashboard_token_file}"
     login = f" (open it with `{folder.command('dashboard')}`{token})" if serving.dashboard else ""
     metrics = f"\n  Metrics    {serving.metrics}" if serving.metrics else ""
+    admin_key = f" (the admin key is in {folder.admin_key_file})" if _has_api_keys(spec) else ""
     return f"""
 Serving {", ".join(ready.tasks)}
+  Console    {serving.http}/{admin_key}
   gRPC       {serving.grpc}
   HTTP       {serving.http}/v1{metrics}
   Dashboard  {serving.dashboard or "none"}{login}
@@ -140,10 +142,14 @@ Try:
 Stop it with {"" if detach else "Ctrl-C or "}`{folder.command("down")}`."""
 
 
+def _has_api_keys(spec: LaunchSpec) -> bool:
+    return bool(spec.secrets.api_key or spec.options.api_key_file)
+
+
 def _examples(spec: LaunchSpec, serving: Serving, folder: StateFolder, ready: Event) -> list[str]:
     """Return commands that this cluster answers."""
     question = "Why is the sky blue?"
-    key = ' -H "Authorization: Bearer $CLUSTERCTL_API_KEY"' if spec.secrets.api_key or spec.options.api_key_file else ""
+    key = ' -H "Authorization: Bearer $CLUSTERCTL_API_KEY"' if _has_api_keys(spec) else ""
 
     def curl(route: str, model: str, **fields: object) -> str:
         body = json.dumps({"model": model, **fields})

@@ -18,6 +18,11 @@ from clusterctl.launch.state import Serving, StateFolder
 from llm_engine.spec.errors import StartError
 
 FOLDER_VARIABLES = ("CLUSTERCTL_CACHE", "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "RAY_AUTH_TOKEN_PATH")
+OTEL_FILE_VARIABLES = tuple(
+    f"OTEL_EXPORTER_OTLP_{signal}{file}"
+    for signal in ("", "TRACES_")
+    for file in ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")
+)
 
 
 class Launch:
@@ -123,7 +128,7 @@ class Launch:
 def _environment() -> dict[str, str]:
     """Return the cluster's environment: no secrets, and absolute paths, since it runs in another folder."""
     environment = {name: value for name, value in os.environ.items() if name not in SECRET_VARIABLES}
-    for name in FOLDER_VARIABLES:
+    for name in FOLDER_VARIABLES + OTEL_FILE_VARIABLES:
         if environment.get(name):
             environment[name] = os.path.abspath(os.path.expanduser(environment[name]))
     environment["PATH"] = os.pathsep.join(map(os.path.abspath, os.get_exec_path()))

@@ -1,6 +1,7 @@
 """Turn checked options into the supervisor's settings, and read the files that they name."""
 
 import difflib
+import os
 from pathlib import Path
 
 import msgspec
@@ -11,6 +12,7 @@ from cluster.settings import ClusterSettings, ModelSettings
 from clusterctl.launch.options import UpOptions
 from clusterctl.launch.spec import LaunchSpec
 from clusterctl.launch.state import StateFolder
+from clusterctl.launch.tracing import trace_exporters
 from llm_engine.config import EngineOptions
 from llm_engine.parallel.cores import usable_cores
 from llm_engine.spec.errors import StartError
@@ -63,6 +65,7 @@ def make_settings(
             allowed_media_domains=options.allowed_media_domains,
             share_cache=options.share_cache,
             responses_file=str(folder.responses_file),
+            trace_exporters=trace_exporters(os.environ),
             processes=options.frontends or default_processes(usable_cores()),
         ),
         cache=CacheSettings(options.store_cache and keeps_prefixes, str(folder.path / "pins.json")),

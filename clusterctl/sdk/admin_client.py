@@ -38,6 +38,16 @@ class AdminClient:
     def status(self) -> dict[str, Any]:
         return json.loads(self._call(self._stub.GetStatus, pb.GetStatusRequest(), READ_TIMEOUT_S).status_json)
 
+    def requests(self, tenant: str | None = None) -> dict[str, Any]:
+        """Return the running and queued `requests`, the `slowest` that have ended, and `silent_frontends`."""
+        named = {} if tenant is None else {"tenant": tenant}
+        return _fields(self._call(self._stub.ListRequests, wire.build(pb.ListRequestsRequest, **named), READ_TIMEOUT_S))
+
+    def cancel(self, request_id: str = "", tenant: str = "") -> dict[str, Any]:
+        """Return the `ids` of the requests that were cancelled, and `silent_frontends`."""
+        request = wire.build(pb.CancelRequestsRequest, id=request_id, tenant=tenant)
+        return _fields(self._call(self._stub.CancelRequests, request, READ_TIMEOUT_S))
+
     def add_model(self, name: str, model: object, flags: Mapping[str, object]) -> dict[str, Any]:
         """Raises UsageError for a flag that is wrong in itself, as `update_model` does."""
         return _fields(self._call(self._stub.AddModel, _model_request(name, model, flags), CHANGE_TIMEOUT_S))
@@ -73,8 +83,7 @@ class AdminClient:
         return {"prefill": pools.prefill, "decode": pools.decode}
 
     def cache_stats(self) -> dict[str, Any]:
-        stats = self._call(self._stub.GetCacheStats, pb.GetCacheStatsRequest(), READ_TIMEOUT_S)
-        return _fields(stats) | {"stores": [_fields(store) for store in stats.stores]}
+        return _fields(self._call(self._stub.GetCacheStats, pb.GetCacheStatsRequest(), READ_TIMEOUT_S))
 
     def cache_prefix(self, action: PrefixAction, request: Request) -> pb.CachePrefixResponse:
         methods = {"warm": self._stub.WarmCache, "pin": self._stub.PinCache, "unpin": self._stub.UnpinCache}
@@ -116,5 +125,11 @@ def _model_request(name: str, model: object, flags: Mapping[str, object]) -> pb.
 
 def _fields(message: Any) -> dict[str, Any]:
     """Return a message's fields as a dict. Protobuf's own JSON would turn 64-bit counts into strings."""
-    values = ((field, getattr(message, field.name)) for field in message.DESCRIPTOR.fields)
-    return {field.name: list(value) if field.is_repeated else value for field, value in values}
+    return {field.name: _value(message, field) for field in message.DESCRIPTOR.fields}
+
+
+def _value(message: Any, field: Any) -> Any:
+    value = getattr(message, field.name)
+    if field.is_repeated:
+        return list(map(_fields, value) if field.message_type else value)
+    return None if field.has_presence and not message.HasField(field.name) else value

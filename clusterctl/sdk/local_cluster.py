@@ -87,6 +87,16 @@ class Cluster:
         with self._admin() as admin:
             return admin.status()
 
+    def requests(self, *, tenant: str | None = None, slowest: bool = False) -> list[dict[str, Any]]:
+        """Return what `clusterctl requests --json` prints."""
+        with self._admin() as admin:
+            return admin.requests(tenant)["slowest" if slowest else "requests"]
+
+    def cancel(self, request_id: str = "", *, tenant: str = "") -> list[str]:
+        """Cancel a request, or all of a tenant's, as `clusterctl cancel` does. Return the ids of those cancelled."""
+        with self._admin() as admin:
+            return admin.cancel(request_id, tenant)["ids"]
+
     def add_model(self, name: str, model: Model, **flags: object) -> dict[str, Any]:
         """Serve one more model, as `clusterctl model add` does, and return its entry of `list_models`.
 

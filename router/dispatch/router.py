@@ -17,6 +17,7 @@ from router.dispatch.cache_control import CacheControl
 from router.dispatch.context import SharedParts
 from router.dispatch.dispatcher import Dispatcher, Supervisor
 from router.dispatch.exporter import Exporter
+from router.dispatch.frontend_calls import cancel_requests, list_requests
 from router.dispatch.kv.tier import Tier
 from router.dispatch.state import ConnectedFrontend
 from router.dispatch.tenants.limits import ClusterLimits
@@ -242,6 +243,8 @@ class Router:
             calls.GetMetricsText.handled_by(lambda call: metrics_text(self.metrics(call.tenant))),
             calls.GetGatewayMetricsText.handled_by(lambda _: self._exporter.gateway_text()),
             calls.GetCacheStats.handled_by(lambda _: self.cache_stats()),
+            calls.ListRequests.handled_by(partial(list_requests, self._frontend_channels)),
+            calls.CancelRequests.handled_by(partial(cancel_requests, self._frontend_channels)),
             calls.WarmPrefix.handled_by(lambda call: cache.warm(of(call.deployment), call)),
             calls.PinPrefix.handled_by(lambda call: cache.pin(of(call.deployment), call)),
             calls.UnpinPrefix.handled_by(lambda call: cache.unpin(of(call.deployment), call)),

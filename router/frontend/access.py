@@ -85,6 +85,13 @@ class Access:
                 return caller._replace(is_admin=admin is not None)
         raise RequestError("invalid_api_key", "the API key is missing or wrong; send `Authorization: Bearer KEY`")
 
+    def check_holder(self, authorization: str | None) -> Caller:
+        """Require a key of either kind. On a cluster without API keys, that can only be an admin key."""
+        if self._api.configured:
+            return self.check(authorization)
+        self.check_admin(authorization)
+        return Caller(is_admin=True)
+
     def check_admin(self, authorization: str | None) -> None:
         """Require an admin key, even if the cluster has no API keys."""
         if not self._admin.find(authorization):

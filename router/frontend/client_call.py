@@ -1,45 +1,54 @@
 """A frontend keeps one record for each call, so that it is counted and logged once, under its caller's name."""
 
+import asyncio
 import json
 import logging
 import re
-import secrets
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Literal
 
-from llm_engine.spec.errors import REFUSALS, RequestError
+from llm_engine.spec.errors import REFUSALS, ErrorCode, RequestError
 from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.request import EngineRequest
+from llm_engine.spec.request_ids import new_id
 from llm_engine.text.limits import MAX_LABEL_CHARS
 from router.frontend.access import Caller
 from router.frontend.body_budget import BodyShare
 from router.frontend.llm_d_headers import read_headers
+from router.frontend.progress import Progress
 from router.frontend.router_client import RouterClient
 
 request_log = logging.getLogger("clusterctl.requests")
 # What follows one of our names may be a key of the client's own.
 _OUR_PARAMETER = re.compile(r"x-llm-d-[a-z-]{1,40}$|[a-z_]{1,40}(\[\d{1,9}\])?")
+OperationName = Literal["chat", "text_completion", "embeddings", "rerank"]  # as OpenTelemetry names them
+ExportTrace = Callable[["ClientCall", ErrorCode | None], None]
 
 
 class ClientCall:
     """One HTTP or gRPC request. `label` is the client's own id for it."""
 
     def __init__(self, label: str | None, share: BodyShare) -> None:
-        self.id = secrets.token_hex(12)
+        self.id, self.arrived_at = new_id(), time.time()
         self.label = label[:MAX_LABEL_CHARS] if label else None
         self.share = share  # The images that are fetched for it count as a part of its body.
         self.caller = Caller()  # It is known once the key has been checked.
-        self.deployment_id: str | None = None  # It is known once the model has been found.
+        self.deployment_id: str | None = None  # This and the model's name are known once that has been found.
+        self.model = ""
+        self.operation: OperationName | None = None  # Only a call that runs the model has one, and these headers.
+        self.headers: dict[str, str] = {}
+        self.prompts: dict[str, Progress] = {}  # by request id
         self.submitted = False  # From then on, its `FrontendRequest`s count and log how it ends.
         self.fairness_id = ""
         self._objectives = Objectives()
-        self._is_judged = False
 
-    def read_headers(self, headers: Iterable[tuple[str, str]]) -> None:
-        """Take the headers of a call that runs the model. Only such a call is judged by objectives."""
+    def begin(self, operation: OperationName, headers: Sequence[tuple[str, str]]) -> None:
+        """Take the headers of a call that runs the model. Only such a call is judged by objectives, and traced."""
+        self.operation, self.headers = operation, dict(headers)
         self._objectives, self.fairness_id = read_headers(headers)
-        self._is_judged = True
 
     def check_room(self, router: RouterClient, priority: int | None = None) -> None:
         """Refuse what the router would, so that a frontend need not read or tokenize a request in vain."""
@@ -74,13 +83,23 @@ class ClientCall:
         ]
 
     @contextmanager
-    def recording_rejection(self, router: RouterClient) -> Iterator[None]:
+    def recording(self, router: RouterClient, export_trace: ExportTrace | None) -> Iterator[None]:
+        """Record an error that comes before the call is submitted, and export the call's trace as it ends."""
+        code: ErrorCode | None = "internal_error"
         try:
             yield
+            code = None
+        except asyncio.CancelledError:
+            code = "cancelled"
+            raise
         except RequestError as error:
+            code = error.code
             if not self.submitted:
                 self.record_rejection(error, router)
             raise
+        finally:
+            if export_trace and self.operation:
+                export_trace(self, code)
 
     def record_rejection(self, error: RequestError, router: RouterClient) -> None:
         """Count and log an error. Its message may quote the prompt, so that is left out."""
@@ -90,7 +109,7 @@ class ClientCall:
         if error.code in REFUSALS:
             if self.caller.name:
                 totals.tenant(self.caller.name).refusals[error.code] += 1
-            if self._is_judged and self._objectives.over(view.queue.objectives) != Objectives():
+            if self.operation and self._objectives.over(view.queue.objectives) != Objectives():
                 totals.count_verdict(self.caller.name, met=False)
         totals.save()
         param = _OUR_PARAMETER.match(error.param or "")

@@ -9,7 +9,7 @@ from llm_engine.spec.errors import ErrorCode, RequestError
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Output, Token
 from llm_engine.weights_id import model_part
-from router.route import Route
+from router.frontend.progress import Progress
 
 MAX_UNREAD_TOKENS = 32_768
 ROUTE_WAIT_S = 1.0
@@ -63,13 +63,13 @@ class Generation:
 
     def __init__(
         self,
-        request: EngineRequest,
+        progress: Progress,
         on_stop: Callable[[int], None],
         on_close: Callable[[], None],
         on_read: Callable[[Output], None] = lambda _: None,
     ) -> None:
-        self.request = request
-        self.routes = [Route() for _ in range(request.n)]
+        self.progress, self.routes = progress, progress.routes
+        self.request = request = progress.request
         self.prompt_logprobs: list[Token] = []  # of every prompt token but the first; whole before any output
         self.prefill_cached_tokens = 0  # as the first output tells them, which may be ahead of the routes
         self.embedding = b""  # an embedding model's vector, which is set before the one output

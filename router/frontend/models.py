@@ -43,7 +43,7 @@ class Models:
         """Bind a call to its deployment. `began_on` has the weights id and the fingerprint of a resumed answer."""
         catalog, tenant = self.router.catalog, call.caller.tenant
         deployment = catalog.find_for_resume(name, tenant, *began_on) if began_on else catalog.find(name, tenant)
-        call.deployment_id = deployment.id
+        call.deployment_id, call.model = deployment.id, name or deployment.name
         return deployment
 
     @asynccontextmanager

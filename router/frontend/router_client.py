@@ -4,6 +4,7 @@ A frontend outlives the routing process: the successor is sent every request tha
 """
 
 import asyncio
+import logging
 import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
@@ -14,17 +15,21 @@ from llm_engine.spec.background import BackgroundTasks
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.images import ImageFiles
 from llm_engine.spec.request import EngineRequest
-from router.calls import Ping
+from router.calls import CancelRequests, ListRequests, Ping
 from router.catalog import Catalog
+from router.frontend.accounting import DeploymentView
 from router.frontend.generation import AnswerSoFar, Generation
 from router.frontend.heartbeat import Heartbeat
-from router.frontend.request import DeploymentView, FrontendRequest
+from router.frontend.request import FrontendRequest
+from router.frontend.request_history import RequestHistory
 from router.messages import EMPTY_QUEUE, Announcement, FromFrontend, Hello, TicketMessage, ToFrontend
+from router.stats.requests import Cancelled, RequestList, RequestRecord
 from router.stats.totals import ModelTotals, TotalsBoard
 from worker_link.messages import StreamedToken
 from worker_link.rpc import CallError, ChannelClosedError, Result, RpcCall, RpcChannel
 from worker_link.stream import Link, StreamLink
 
+logger = logging.getLogger("clusterctl.router")
 RECONNECT_EVERY_S = 0.02
 HEAD_START_S = 0.1
 """A new routing process hears of running requests this much sooner, from all the frontends, than of those that wait."""
@@ -58,6 +63,7 @@ class RouterClient:
         self._views: dict[str, DeploymentView] = {}
         self._tickets = count()
         self._requests: dict[int, FrontendRequest] = {}  # by ticket
+        self._history = RequestHistory()
         self._channel: RpcChannel | None = None  # None while there is no routing process
         self._heartbeat = Heartbeat("the routing process")
         self.supervisor_heartbeat = Heartbeat("the supervisor")  # Requests are served without it.
@@ -89,6 +95,7 @@ class RouterClient:
         for deployment in catalog.deployments:
             view = earlier.get(deployment.id) or DeploymentView(deployment, self._totals.of(deployment.name))
             view.deployment, self._views[deployment.id] = deployment, view
+        self._history.keep_only([deployment.name for deployment in catalog.deployments])
         self._follow_queues()
 
     def view(self, deployment_id: str | None) -> DeploymentView:
@@ -181,9 +188,26 @@ class RouterClient:
         if not self._requests:
             self._idle.set()
 
+    def remember(self, record: RequestRecord) -> None:
+        self._history.add(record)
+
+    def _list_requests(self, call: ListRequests) -> RequestList:
+        return self._history.list([each.progress for each in self._requests.values()], call.query)
+
+    def _cancel_requests(self, call: CancelRequests) -> Cancelled:
+        ids = []
+        for each in list(self._requests.values()):
+            request = each.request
+            is_named = call.id in (None, request.id, request.call_id or request.id)
+            if is_named and call.tenant in (None, request.tenant) and not each.progress.is_complete:
+                logger.info("request %s is cancelled by an operator", request.id)
+                each.end(RequestError("cancelled", "an operator cancelled the request"))
+                ids.append(request.id)
+        return Cancelled(ids)
+
     def _queue_is_full(self, view: DeploymentView, tenant: str, fairness_id: str, priority: int | None) -> bool:
         if not self._channel:
-            waiting = (each.request for each in self._requests.values() if not each.admitted)
+            waiting = (each.request for each in self._requests.values() if not each.progress.admitted)
             own = [each for each in waiting if (each.tenant, each.deployment) == (tenant, view.deployment.id)]
             return len(own) >= max(1, view.deployment.dispatch.max_queued)
         if not (refusal := view.queue.refusals.get(tenant)):
@@ -208,9 +232,10 @@ class RouterClient:
     async def _stay_connected(self) -> None:
         clock = asyncio.get_running_loop().time
         lost_at = clock()
+        handlers = [ListRequests.handled_by(self._list_requests), CancelRequests.handled_by(self._cancel_requests)]
         while True:
             with suppress(OSError):
-                channel = RpcChannel(await self._dial_router())
+                channel = RpcChannel(await self._dial_router(), handlers)
                 channel.send(Hello(self.id))
                 try:
                     await channel.run(partial(self._handle, channel))
@@ -247,9 +272,9 @@ class RouterClient:
 
         self._channel = channel
         self._heartbeat.beat()
-        waiting = [request for request in self._requests.values() if not request.admitted]
+        waiting = [request for request in self._requests.values() if not request.progress.admitted]
         asyncio.get_running_loop().call_later(HEAD_START_S, submit_all, waiting)
-        submit_all([request for request in self._requests.values() if request.admitted])
+        submit_all([request for request in self._requests.values() if request.progress.admitted])
         self._connected.set()
 
     def _fail_requests(self, error: RequestError) -> None:

@@ -21,7 +21,8 @@ from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
 from router.frontend.llm_d_headers import TPOT_HEADER, TTFT_HEADER
-from router.frontend.request import DEADLINE_SLACK_S, FrontendRequest
+from router.frontend.accounting import DEADLINE_SLACK_S
+from router.frontend.request import FrontendRequest
 from router.messages import QueueState
 from router.settings import TenantSettings
 from router.stats.attainment import latencies

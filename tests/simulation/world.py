@@ -28,6 +28,7 @@ from router.frontend.generation import AnswerSoFar
 from router.frontend.router_client import RouterClient
 from router.messages import FromFrontend, ToFrontend
 from router.settings import CacheSettings, DispatchSettings, TenantSettings
+from router.stats.requests import RequestQuery
 from router.stats.totals import TotalsBoard
 from tests.simulation.virtual import VirtualLink, VirtualLoop, VirtualMasks, VirtualProcess, VirtualStore
 from tests.support.drafts import fake_draft_model, with_draft_model
@@ -71,6 +72,17 @@ class WatchedRunner(ModelRunner):
 
 class WatchedOverlappingRunner(WatchedRunner, OverlappingRunner):
     model_class = OverlappingFakeModel
+
+
+def check_stages(record):
+    """An ended request's stages leave no gap in its time, and only a request that waits is without a worker."""
+    reached_s = 0.0
+    assert record.stages[0].kind == "queue", record
+    for stage in record.stages:
+        assert stage.start_s <= min(reached_s, stage.end_s) and stage.end_s <= record.age_s, record
+        assert stage.worker or stage.kind in ("queue", "migration", "preemption"), record
+        reached_s = max(reached_s, stage.end_s)
+    assert record.state in ("finished", "failed", "cancelled") and (record.state == "finished") == (not record.error)
 
 
 class World:
@@ -269,6 +281,9 @@ class World:
         assert whole.counters.task_failures == self.task_failures
         assert sorted(load.id for load in loads) == sorted(self.names)
         assert not any(frontend.client._requests for frontend in self.frontends.values())
+        for frontend in self.frontends.values():
+            for record in frontend.client._history.list([], RequestQuery(None, 0, 1000, 0)).recent:
+                check_stages(record)
         for worker in self.workers.values():
             scheduler = worker.node.scheduler
             assert (scheduler.allocator.pool.held, scheduler.running, scheduler.waiting) == (0, [], [])

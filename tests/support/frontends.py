@@ -12,6 +12,7 @@ import uvloop
 from llm_engine.spec.errors import RequestError
 from llm_engine.spec.sampling import Token
 from router.frontend.generation import Generation, Output
+from router.frontend.progress import Progress
 from router.frontend.router_client import RouterClient
 from router.frontend.server import Frontends
 from router.frontend.settings import FrontendSettings
@@ -41,7 +42,7 @@ class ScriptedDispatcher(RouterClient):
 
     def submit(self, job, so_far=None, image_files=None):
         self.check_room()
-        generation = Generation(job, self.stopped.append, lambda: self.open.pop(job.id, None))
+        generation = Generation(Progress(job, "scripted", [0] * job.n), self.stopped.append, lambda: self.open.pop(job.id, None))
         generation.settle_routes(range(job.n))
         generation.routes[0].cached_tokens, generation.routes[0].prefill_worker = self.cached_tokens, self.worker
         self.jobs.append(job)

@@ -17,6 +17,90 @@ class GetStatusResponse(_message.Message):
     status_json: str
     def __init__(self, status_json: _Optional[str] = ...) -> None: ...
 
+class ListRequestsRequest(_message.Message):
+    __slots__ = ("tenant",)
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    def __init__(self, tenant: _Optional[str] = ...) -> None: ...
+
+class ListRequestsResponse(_message.Message):
+    __slots__ = ("requests", "slowest", "silent_frontends")
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    SLOWEST_FIELD_NUMBER: _ClassVar[int]
+    SILENT_FRONTENDS_FIELD_NUMBER: _ClassVar[int]
+    requests: _containers.RepeatedCompositeFieldContainer[RequestInfo]
+    slowest: _containers.RepeatedCompositeFieldContainer[RequestInfo]
+    silent_frontends: int
+    def __init__(self, requests: _Optional[_Iterable[_Union[RequestInfo, _Mapping]]] = ..., slowest: _Optional[_Iterable[_Union[RequestInfo, _Mapping]]] = ..., silent_frontends: _Optional[int] = ...) -> None: ...
+
+class RequestInfo(_message.Message):
+    __slots__ = ("id", "label", "tenant", "model", "state", "error", "workers", "prompt_tokens", "cached_tokens", "output_tokens", "arrived_at", "age_s", "ttft_s", "tpot_s", "itl_s", "met_objectives", "stages")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ARRIVED_AT_FIELD_NUMBER: _ClassVar[int]
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
+    TTFT_S_FIELD_NUMBER: _ClassVar[int]
+    TPOT_S_FIELD_NUMBER: _ClassVar[int]
+    ITL_S_FIELD_NUMBER: _ClassVar[int]
+    MET_OBJECTIVES_FIELD_NUMBER: _ClassVar[int]
+    STAGES_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    label: str
+    tenant: str
+    model: str
+    state: str
+    error: str
+    workers: _containers.RepeatedScalarFieldContainer[str]
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    arrived_at: float
+    age_s: float
+    ttft_s: float
+    tpot_s: float
+    itl_s: float
+    met_objectives: bool
+    stages: _containers.RepeatedCompositeFieldContainer[RequestStage]
+    def __init__(self, id: _Optional[str] = ..., label: _Optional[str] = ..., tenant: _Optional[str] = ..., model: _Optional[str] = ..., state: _Optional[str] = ..., error: _Optional[str] = ..., workers: _Optional[_Iterable[str]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., arrived_at: _Optional[float] = ..., age_s: _Optional[float] = ..., ttft_s: _Optional[float] = ..., tpot_s: _Optional[float] = ..., itl_s: _Optional[float] = ..., met_objectives: _Optional[bool] = ..., stages: _Optional[_Iterable[_Union[RequestStage, _Mapping]]] = ...) -> None: ...
+
+class RequestStage(_message.Message):
+    __slots__ = ("kind", "worker", "start_s", "end_s", "cause")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    START_S_FIELD_NUMBER: _ClassVar[int]
+    END_S_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    worker: str
+    start_s: float
+    end_s: float
+    cause: str
+    def __init__(self, kind: _Optional[str] = ..., worker: _Optional[str] = ..., start_s: _Optional[float] = ..., end_s: _Optional[float] = ..., cause: _Optional[str] = ...) -> None: ...
+
+class CancelRequestsRequest(_message.Message):
+    __slots__ = ("id", "tenant")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    tenant: str
+    def __init__(self, id: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+
+class CancelRequestsResponse(_message.Message):
+    __slots__ = ("ids", "silent_frontends")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    SILENT_FRONTENDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[str]
+    silent_frontends: int
+    def __init__(self, ids: _Optional[_Iterable[str]] = ..., silent_frontends: _Optional[int] = ...) -> None: ...
+
 class ModelRequest(_message.Message):
     __slots__ = ("name", "model", "flags_json")
     NAME_FIELD_NUMBER: _ClassVar[int]

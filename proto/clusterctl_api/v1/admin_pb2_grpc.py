@@ -26,8 +26,8 @@ if _version_not_supported:
 
 
 class AdminStub:
-    """This service watches and changes the cluster. The Get calls and ListModels take either key; the others need the
-    admin key.
+    """This service watches and changes the cluster. The Get calls, ListModels and the calls on requests take either key;
+    the others need the admin key.
     """
 
     def __init__(self, channel):
@@ -40,6 +40,16 @@ class AdminStub:
                 '/clusterctl.v1.Admin/GetStatus',
                 request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.GetStatusResponse.FromString,
+                _registered_method=True)
+        self.ListRequests = channel.unary_unary(
+                '/clusterctl.v1.Admin/ListRequests',
+                request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ListRequestsRequest.SerializeToString,
+                response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ListRequestsResponse.FromString,
+                _registered_method=True)
+        self.CancelRequests = channel.unary_unary(
+                '/clusterctl.v1.Admin/CancelRequests',
+                request_serializer=clusterctl__api_dot_v1_dot_admin__pb2.CancelRequestsRequest.SerializeToString,
+                response_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.CancelRequestsResponse.FromString,
                 _registered_method=True)
         self.AddModel = channel.unary_unary(
                 '/clusterctl.v1.Admin/AddModel',
@@ -139,12 +149,27 @@ class AdminStub:
 
 
 class AdminServicer:
-    """This service watches and changes the cluster. The Get calls and ListModels take either key; the others need the
-    admin key.
+    """This service watches and changes the cluster. The Get calls, ListModels and the calls on requests take either key;
+    the others need the admin key.
     """
 
     def GetStatus(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListRequests(self, request, context):
+        """List the running and queued requests, and the slowest that have lately ended. An API key sees only its tenant's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelRequests(self, request, context):
+        """End running or queued requests, whose clients get the error "cancelled". An API key can cancel only its tenant's.
+        On a cluster without API keys, this needs the admin key.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -289,6 +314,16 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.GetStatusRequest.FromString,
                     response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.GetStatusResponse.SerializeToString,
             ),
+            'ListRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRequests,
+                    request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ListRequestsRequest.FromString,
+                    response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.ListRequestsResponse.SerializeToString,
+            ),
+            'CancelRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelRequests,
+                    request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.CancelRequestsRequest.FromString,
+                    response_serializer=clusterctl__api_dot_v1_dot_admin__pb2.CancelRequestsResponse.SerializeToString,
+            ),
             'AddModel': grpc.unary_unary_rpc_method_handler(
                     servicer.AddModel,
                     request_deserializer=clusterctl__api_dot_v1_dot_admin__pb2.ModelRequest.FromString,
@@ -393,8 +428,8 @@ def add_AdminServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Admin:
-    """This service watches and changes the cluster. The Get calls and ListModels take either key; the others need the
-    admin key.
+    """This service watches and changes the cluster. The Get calls, ListModels and the calls on requests take either key;
+    the others need the admin key.
     """
 
     @staticmethod
@@ -414,6 +449,60 @@ class Admin:
             '/clusterctl.v1.Admin/GetStatus',
             clusterctl__api_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
             clusterctl__api_dot_v1_dot_admin__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clusterctl.v1.Admin/ListRequests',
+            clusterctl__api_dot_v1_dot_admin__pb2.ListRequestsRequest.SerializeToString,
+            clusterctl__api_dot_v1_dot_admin__pb2.ListRequestsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clusterctl.v1.Admin/CancelRequests',
+            clusterctl__api_dot_v1_dot_admin__pb2.CancelRequestsRequest.SerializeToString,
+            clusterctl__api_dot_v1_dot_admin__pb2.CancelRequestsResponse.FromString,
             options,
             channel_credentials,
             insecure,

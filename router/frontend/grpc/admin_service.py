@@ -1,4 +1,4 @@
-"""The `Admin` service reports the cluster's status, and changes its models, pools, prefix cache and adapters."""
+"""The `Admin` service shows the cluster and its requests, and changes its models, pools, cache and adapters."""
 
 import asyncio
 import json
@@ -18,9 +18,12 @@ from router.frontend.grpc.calls import guarded, metadata
 from router.frontend.grpc.prefixes import stable_prefix
 from router.frontend.grpc.requests import read_prompt
 from router.frontend.models import Models
-from router.stats.tenants import describe_tenants
-from router.stats.totals import sum_tenants
+from router.frontend.overview import Overview
+from router.stats.requests import RequestList, RequestQuery
 from worker_link.rpc import CallError, Result, RpcCall
+
+MAX_LISTED = 10_000
+NUM_SLOWEST = 10
 
 
 class AdminService(AdminServicer):
@@ -28,17 +31,26 @@ class AdminService(AdminServicer):
 
     def __init__(self, models: Models, supervisor: admin.SupervisorClient, access: Access) -> None:
         self._models, self._router, self._supervisor, self._access = models, models.router, supervisor, access
+        self._overview = Overview(models.router, supervisor)
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: ServicerContext) -> pb.GetStatusResponse:
         async with guarded(context):
-            only = self._access.check(metadata(context, "authorization")).visible_tenant
-            # This waits for a routing process, so that its pid is read afterwards.
-            work = await self._router.call(calls.GetStatus())
-            processes = await self._supervisor.call(admin.DescribeProcesses())
-            merged = admin.merge_status(processes, msgspec.to_builtins(work))
-            meters = sum_tenants(self._router.board, only)
-            merged["tenants"] = describe_tenants(meters, self._router.catalog.tenants, only)
-            return pb.GetStatusResponse(status_json=json.dumps(merged))
+            status = await self._overview.status(self._access.check(metadata(context, "authorization")))
+            return pb.GetStatusResponse(status_json=json.dumps(status))
+
+    async def ListRequests(self, request: pb.ListRequestsRequest, context: ServicerContext) -> pb.ListRequestsResponse:
+        async with guarded(context):
+            caller = self._access.check(metadata(context, "authorization"))
+            query = RequestQuery(request.tenant if request.HasField("tenant") else None, MAX_LISTED, 0, NUM_SLOWEST)
+            return await asyncio.to_thread(_requests_response, await self._overview.requests(caller, query))
+
+    async def CancelRequests(
+        self, request: pb.CancelRequestsRequest, context: ServicerContext
+    ) -> pb.CancelRequestsResponse:
+        async with guarded(context):
+            caller = self._access.check_holder(metadata(context, "authorization"))
+            cancelled = await self._overview.cancel(caller, request.id or None, request.tenant or None)
+            return pb.CancelRequestsResponse(**cancelled._asdict())
 
     async def AddModel(self, request: pb.ModelRequest, context: ServicerContext) -> pb.ServedModel:
         async with guarded(context, self._access.check_admin):
@@ -164,3 +176,8 @@ class AdminService(AdminServicer):
             return await asyncio.shield(self._supervisor.call(call))
         except CallError as error:
             raise RequestError("invalid_request", str(error), field) from None
+
+
+def _requests_response(listed: RequestList) -> pb.ListRequestsResponse:
+    active, slowest = msgspec.to_builtins(listed.active), msgspec.to_builtins(listed.slowest)
+    return pb.ListRequestsResponse(requests=active, slowest=slowest, silent_frontends=listed.silent_frontends)

@@ -16,7 +16,7 @@ from llm_engine.text.tokenizer import Tokenizer
 from llm_engine.weights_id import weights_id
 from router.frontend.access import Access
 from router.frontend.body_budget import BodyBudget, BodyShare
-from router.frontend.client_call import ClientCall
+from router.frontend.client_call import ClientCall, ExportTrace, OperationName
 from router.frontend.embeddings import Embeddings, Ranking
 from router.frontend.grpc.calls import guarded, metadata
 from router.frontend.grpc.requests import (
@@ -34,13 +34,14 @@ from router.frontend.reply import ReplyStream
 class InferenceService(InferenceServicer):
     """The service `Inference`. Work that grows with a prompt runs on a thread, so it delays no stream."""
 
-    def __init__(self, models: Models, access: Access, bodies: BodyBudget) -> None:
-        self._models, self._access, self._bodies = models, access, bodies
+    def __init__(self, models: Models, access: Access, bodies: BodyBudget, export_trace: ExportTrace | None) -> None:
+        self._models, self._access, self._bodies, self._export_trace = models, access, bodies, export_trace
 
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
         resume = request.resume
         began_on = (resume.weights_id, resume.system_fingerprint) if resume.weights_id else None
-        async with self._call(context, request.model, runs_model=True, began_on=began_on) as (call, inference):
+        operation: OperationName = "chat" if request.HasField("chat") else "text_completion"
+        async with self._call(context, request.model, operation, began_on) as (call, inference):
             max_len = inference.config.max_model_len
             parsed, so_far = await asyncio.to_thread(lambda: (read_request(request), read_resume(request, max_len)))
             # At the deadline, or when the client cancels, gRPC cancels this task, and leaving the block ends the job.
@@ -48,12 +49,12 @@ class InferenceService(InferenceServicer):
                 await _stream(inference, reply, context)
 
     async def Embed(self, request: pb.EmbedRequest, context: ServicerContext) -> pb.EmbedResponse:
-        async with self._call(context, request.model, runs_model=True) as (call, inference):
+        async with self._call(context, request.model, "embeddings") as (call, inference):
             parsed = await asyncio.to_thread(read_embedding_request, request)
             return await asyncio.to_thread(_embed_response, await inference.embed(parsed, call))
 
     async def Rerank(self, request: pb.RerankRequest, context: ServicerContext) -> pb.RerankResponse:
-        async with self._call(context, request.model, runs_model=True) as (call, inference):
+        async with self._call(context, request.model, "rerank") as (call, inference):
             parsed = await asyncio.to_thread(read_rerank_request, request)
             return await asyncio.to_thread(_rerank_response, await inference.rerank(parsed, call))
 
@@ -84,17 +85,22 @@ class InferenceService(InferenceServicer):
 
     @asynccontextmanager
     async def _call(
-        self, context: ServicerContext, model: str, runs_model: bool = False, began_on: tuple[str, str] | None = None
+        self,
+        context: ServicerContext,
+        model: str,
+        operation: OperationName | None = None,
+        began_on: tuple[str, str] | None = None,
     ) -> AsyncIterator[tuple[ClientCall, Inference]]:
         """Check the call's key, open its model, and record a rejection before it becomes a status."""
         call, models = ClientCall(metadata(context, "x-request-id"), BodyShare(self._bodies)), self._models
         async with guarded(context):
-            with call.share, call.recording_rejection(models.router):
+            with call.share, call.recording(models.router, self._export_trace):
                 call.caller = self._access.check(metadata(context, "authorization"))
                 call.share.tenant = call.caller.tenant
+                if operation:
+                    call.begin(operation, context.invocation_metadata() or ())
                 deployment = models.find(model, call, began_on)
-                if runs_model:
-                    call.read_headers(context.invocation_metadata() or ())
+                if operation:
                     call.check_room(models.router)
                 async with models.open(deployment) as inference:
                     yield call, inference

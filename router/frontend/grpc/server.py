@@ -11,6 +11,7 @@ from llm_engine.text.limits import MAX_IMAGE_BODY_BYTES
 from router.frontend.access import Access
 from router.frontend.admin import SupervisorClient
 from router.frontend.body_budget import BodyBudget
+from router.frontend.client_call import ExportTrace
 from router.frontend.grpc.admin_service import AdminService
 from router.frontend.grpc.health import ADMIN, INFERENCE, HealthService
 from router.frontend.grpc.inference_service import InferenceService
@@ -35,11 +36,17 @@ class GrpcServer:
     """A `grpc.aio` server and its services."""
 
     def __init__(
-        self, models: Models, admin: SupervisorClient, access: Access, bodies: BodyBudget, settings: FrontendSettings
+        self,
+        models: Models,
+        admin: SupervisorClient,
+        access: Access,
+        bodies: BodyBudget,
+        settings: FrontendSettings,
+        export_trace: ExportTrace | None,
     ) -> None:
         self._settings, self._bodies, self._access = settings, bodies, access
         self._max_pending = PENDING_CALLS + sum(each.dispatch.max_queued for each in models.router.catalog.current)
-        self._inference = InferenceService(models, access, bodies)
+        self._inference = InferenceService(models, access, bodies, export_trace)
         self._admin = AdminService(models, admin, access)
         self.health = HealthService(models.router)
         self._server: grpc.aio.Server | None = None

@@ -9,19 +9,27 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from llm_engine.spec.errors import RequestError
 from router.frontend.access import Access
 from router.frontend.body_budget import BodyBudget
+from router.frontend.client_call import ExportTrace
 from router.frontend.http.body import parse_body
 from router.frontend.http.errors import OPENAI_ERRORS, NotFoundError
 from router.frontend.http.exchange import Exchange
 from router.frontend.http.handlers import Handlers
 from router.frontend.http.messages.errors import ANTHROPIC_ERRORS
-from router.frontend.http.operations import OPERATIONS, Operation
+from router.frontend.http.operations import CONSOLE_OPERATIONS, OPERATIONS, Operation
 from router.frontend.http.sites import Sites
 from router.frontend.models import Models
 
 PATHS = tuple(dict.fromkeys(operation.path for operation in OPERATIONS))
 
 
-def build_app(handlers: Handlers, models: Models, access: Access, bodies: BodyBudget, sites: Sites) -> ASGIApp:
+def build_app(
+    handlers: Handlers,
+    models: Models,
+    access: Access,
+    bodies: BodyBudget,
+    sites: Sites,
+    export_trace: ExportTrace | None,
+) -> ASGIApp:
     async def refuse(error: RequestError, scope: Scope, receive: Receive, send: Send) -> None:
         """Answer a request that reaches no endpoint, in the format of the API that it was meant for."""
         errors = ANTHROPIC_ERRORS if _without_v1(scope["path"]).startswith("/messages") else OPENAI_ERRORS
@@ -32,7 +40,11 @@ def build_app(handlers: Handlers, models: Models, access: Access, bodies: BodyBu
     async def not_found(scope: Scope, receive: Receive, send: Send) -> None:
         await refuse(_no_route(scope["path"]), scope, receive, send)
 
-    routes = [Route(path, _PathApp(path, handlers, models, access, bodies)) for path in PATHS]
+    by_path: dict[str, list[Operation]] = {}
+    for operation in OPERATIONS + CONSOLE_OPERATIONS:
+        by_path.setdefault(operation.path, []).append(operation)
+    parts = handlers, models, access, bodies, export_trace
+    routes = [Route(path, _PathApp(operations, *parts)) for path, operations in by_path.items()]
     routed = sites.with_cors(Router(routes, redirect_slashes=False, default=not_found))
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -49,10 +61,19 @@ def build_app(handlers: Handlers, models: Models, access: Access, bodies: BodyBu
 class _PathApp:
     """The ASGI application of one path, for all its methods."""
 
-    def __init__(self, path: str, handlers: Handlers, models: Models, access: Access, bodies: BodyBudget) -> None:
+    def __init__(
+        self,
+        operations: list[Operation],
+        handlers: Handlers,
+        models: Models,
+        access: Access,
+        bodies: BodyBudget,
+        export_trace: ExportTrace | None,
+    ) -> None:
         self._handlers, self._models, self._access, self._bodies = handlers, models, access, bodies
-        self._operations = {operation.method: operation for operation in OPERATIONS if operation.path == path}
-        self._errors = next(iter(self._operations.values())).errors
+        self._export_trace = export_trace
+        self._operations = {operation.method: operation for operation in operations}
+        self._errors = operations[0].errors
         if "GET" in self._operations:
             self._operations["HEAD"] = self._operations["GET"]
 
@@ -60,7 +81,7 @@ class _PathApp:
         exchange = Exchange(scope, receive, send, self._errors, self._bodies)
         try:
             if operation := self._operations.get(scope["method"]):
-                with exchange.share, exchange.call.recording_rejection(self._models.router):
+                with exchange.share, exchange.call.recording(self._models.router, self._export_trace):
                     await self._serve(exchange, operation)
             else:
                 await self._refuse_method(exchange)
@@ -75,8 +96,8 @@ class _PathApp:
             await handler(exchange)
             return
         exchange.share.tenant = exchange.call.caller.tenant
-        if operation.runs_model:
-            exchange.call.read_headers(exchange.request.headers.items())
+        if operation.runs:
+            exchange.call.begin(operation.runs, exchange.request.headers.items())
             exchange.call.check_room(self._models.router)
         body = parse_body(await exchange.read_body(), operation.body)
         async with self._models.open(self._models.find(body.model, exchange.call)) as inference:

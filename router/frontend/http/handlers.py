@@ -14,6 +14,9 @@ from router.catalog import Deployment
 from router.frontend.embeddings import PooledAnswer
 from router.frontend.http import service
 from router.frontend.http.body import GenerateBody
+from router.frontend.http.console import files
+from router.frontend.http.console.state import console_state
+from router.frontend.http.errors import NotFoundError
 from router.frontend.http.exchange import Exchange
 from router.frontend.http.messages.request import MessagesRequest
 from router.frontend.http.messages.shapes import TokenCount
@@ -29,6 +32,7 @@ from router.frontend.http.responses.store import ResponseStore
 from router.frontend.http.responses.writer import ResponseWriter
 from router.frontend.http.streaming import EventStream, Writer
 from router.frontend.inference import Inference
+from router.frontend.overview import Overview
 from router.frontend.reply import ReplyStream
 from router.frontend.router_client import RouterClient
 from router.frontend.stored_responses import StoredResponses
@@ -39,9 +43,9 @@ from router.stats.totals import sum_tenants
 class Handlers:
     """One method for each route, which is called once the key has been checked, the body parsed and its model found."""
 
-    def __init__(self, router: RouterClient, stored: StoredResponses) -> None:
+    def __init__(self, router: RouterClient, stored: StoredResponses, overview: Overview) -> None:
         self.serving = True
-        self._router = router
+        self._router, self._overview = router, overview
         self._started_at = int(time.time())
         self._responses = ResponseStore(stored)
 
@@ -124,6 +128,16 @@ class Handlers:
 
     async def openapi(self, exchange: Exchange) -> None:
         await exchange.respond(openapi_document())
+
+    async def console_file(self, exchange: Exchange) -> None:
+        if not (file := files.static_files().get(exchange.request.path_params.get("name", "index.html"))):
+            raise NotFoundError("the console has no such file; its page is at /")
+        exchange.headers |= files.HEADERS
+        await exchange.respond_text(*file)
+
+    async def console_state(self, exchange: Exchange) -> None:
+        state = await console_state(self._overview, self._router.catalog, exchange.call.caller)
+        await exchange.respond(state, headers={"cache-control": "no-store"})
 
     def _model(self, name: str, deployment: Deployment) -> service.Model:
         parent = None if name in deployment.names else deployment.name

@@ -79,7 +79,7 @@ def _describe(operation: Operation, schemas: dict[Any, Json]) -> Json:
         described["security"] = [*({name: []} for name in KEY_SCHEMES), {}]  # a cluster without keys needs none
     if operation.body:
         described["requestBody"] = {"required": True, "content": content(operation.body)}
-    if operation.runs_model:
+    if operation.runs:
         described["parameters"] = SCHEDULING_HEADERS
         responses["429"] = responses["default"] | {
             "description": "The cluster is full, or the tenant is at a limit",

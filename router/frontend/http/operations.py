@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from router.frontend.client_call import OperationName
 from router.frontend.http import service
 from router.frontend.http.body import Body
 from router.frontend.http.errors import OPENAI_ERRORS, ErrorFormat
@@ -27,7 +28,7 @@ class Operation:
     response: Any
     body: type[Body] | None = None
     events: tuple[type, ...] = ()  # what it streams, if it can
-    runs_model: bool = False
+    runs: OperationName | None = None  # what it has the model do, if anything
     needs_key: bool = True
     deletes: bool = False
     errors: ErrorFormat = OPENAI_ERRORS
@@ -45,7 +46,7 @@ OPERATIONS = (
         ChatCompletion,
         ChatRequest,
         (ChatCompletionChunk,),
-        runs_model=True,
+        runs="chat",
     ),
     Operation(
         "/v1/completions",
@@ -54,10 +55,12 @@ OPERATIONS = (
         Completion,
         CompletionRequest,
         (Completion,),
-        runs_model=True,
+        runs="text_completion",
     ),
-    Operation("/v1/embeddings", "embed", "Embed one or more inputs", EmbeddingList, EmbeddingsRequest, runs_model=True),
-    Operation("/v1/rerank", "rerank", "Sort documents by relevance", RerankAnswer, RerankBody, runs_model=True),
+    Operation(
+        "/v1/embeddings", "embed", "Embed one or more inputs", EmbeddingList, EmbeddingsRequest, runs="embeddings"
+    ),
+    Operation("/v1/rerank", "rerank", "Sort documents by relevance", RerankAnswer, RerankBody, runs="rerank"),
     Operation(
         "/v1/responses",
         "create_response",
@@ -65,7 +68,7 @@ OPERATIONS = (
         Response,
         ResponsesRequest,
         (ResponseEvent,),
-        runs_model=True,
+        runs="chat",
     ),
     Operation("/v1/responses/{response_id}", "get_response", "Get a stored response", Response),
     Operation("/v1/responses/{response_id}", "delete_response", "Delete a response", DeletedResponse, deletes=True),
@@ -76,7 +79,7 @@ OPERATIONS = (
         MessageAnswer,
         MessagesRequest,
         (MessageEvent, BlockEvent),
-        runs_model=True,
+        runs="chat",
         errors=ANTHROPIC_ERRORS,
     ),
     Operation(
@@ -96,4 +99,9 @@ OPERATIONS = (
     Operation("/ready", "ready", "Whether requests can be served", service.Readiness, needs_key=False),
     Operation("/health", "ready", "The same as /ready", service.Readiness, needs_key=False),
     Operation("/openapi.json", "openapi", "This document", dict[str, Any], needs_key=False),
+)
+CONSOLE_OPERATIONS = (  # They are no part of the API, so the OpenAPI document leaves them out.
+    Operation("/", "console_file", "The console", str, needs_key=False),
+    Operation("/console/state", "console_state", "What the console shows", dict[str, Any]),
+    Operation("/console/{name}", "console_file", "A file of the console", str, needs_key=False),
 )

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from llm_engine.spec.request_ids import new_id
 from router.frontend.http.blocks import Block, BlockWriter
 from router.frontend.http.errors import describe
 from router.frontend.http.responses import shapes
@@ -41,7 +42,7 @@ class ResponseWriter(BlockWriter):
         self._item = Item()  # This is the item of the open block.
         sampling = reply.prompt(0).engine_request.sampling
         self._response = Response(
-            id=f"resp_{reply.id}",
+            id=f"resp_{reply.id}{new_id()}",  # A request's id is listed for others, and must not fetch its answer.
             created_at=int(time.time()),
             model=model,
             system_fingerprint=reply.system_fingerprint,

@@ -1,0 +1,1 @@
+"""The console at `/`: its static files, and the state that they show."""

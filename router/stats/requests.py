@@ -1,0 +1,86 @@
+"""What an operator is shown of requests. Users see these fields by name, and none holds a prompt or an answer."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from heapq import nlargest
+from typing import Literal, NamedTuple
+
+from llm_engine.spec.errors import ErrorCode
+
+StageKind = Literal["queue", "prefill", "handoff", "decode", "migration", "preemption"]
+State = Literal["queued", "running", "finished", "failed", "cancelled"]
+
+
+@dataclass(slots=True)
+class Stage:
+    """A stretch of a request's time, in seconds since its arrival. It has no end while it is under way."""
+
+    kind: StageKind
+    worker: str | None  # None while the request waits for one
+    start_s: float
+    end_s: float | None = None
+    cause: str = ""  # of a migration or a preemption
+
+
+@dataclass(frozen=True, slots=True)
+class RequestRecord:
+    """One request as it stands, or as it ended."""
+
+    id: str
+    label: str | None  # the client's X-Request-Id
+    tenant: str
+    model: str
+    state: State
+    error: ErrorCode | None
+    workers: list[str]  # in the order in which it came to them
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    arrived_at: float  # Unix time
+    age_s: float  # until now, or until its end
+    ttft_s: float | None
+    tpot_s: float | None  # This and the next two are known once it has ended.
+    itl_s: float | None
+    met_objectives: bool | None
+    stages: list[Stage]
+
+
+class RequestQuery(NamedTuple):
+    """Whose requests to list, and how many of each kind."""
+
+    tenant: str | None  # None for all
+    max_active: int
+    max_recent: int
+    max_slowest: int
+
+
+@dataclass
+class RequestList:
+    """The requests of one frontend, or of all."""
+
+    active: list[RequestRecord] = field(default_factory=list)  # the running ones, then the queued; each oldest first
+    recent: list[RequestRecord] = field(default_factory=list)  # those that ended last, the last first
+    slowest: list[RequestRecord] = field(default_factory=list)  # of those that ended lately, the slowest first
+    num_active: int = 0
+    silent_frontends: int = 0  # These did not answer, so their requests are missing.
+
+
+class Cancelled(NamedTuple):
+    """What came of a call to cancel requests."""
+
+    ids: list[str]
+    silent_frontends: int = 0
+
+
+def merge_lists(lists: Iterable[RequestList], query: RequestQuery, silent_frontends: int = 0) -> RequestList:
+    """Return one list, in order, with as many requests as the query asks for."""
+    whole = RequestList(silent_frontends=silent_frontends)
+    for each in lists:
+        whole.active += each.active
+        whole.recent += each.recent
+        whole.slowest += each.slowest
+        whole.num_active += each.num_active
+    whole.active = nlargest(query.max_active, whole.active, key=lambda each: (each.state == "running", each.age_s))
+    whole.recent = nlargest(query.max_recent, whole.recent, key=lambda each: each.arrived_at + each.age_s)
+    whole.slowest = nlargest(query.max_slowest, whole.slowest, key=lambda each: each.age_s)
+    return whole
