@@ -1,7 +1,6 @@
 """Show in Ray's dashboard what Ray does not know of: the logs of our other processes, our events and our metrics."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -53,11 +52,11 @@ class Dashboard:
 
 
 def format_metrics(samples: Iterable[Sample]) -> str:
-    """Return a table of the series for each model, without the histograms' buckets."""
-    rows: dict[str, list[str]] = defaultdict(list)
-    for name, _, labels, value in samples:
-        if not name.endswith("_bucket"):
+    """Return a line for each series, model by model, without histograms' buckets and what only a gateway reads."""
+    lines = []
+    for name, _, labels, value in sorted(samples, key=lambda sample: sample[2]["model_name"]):
+        if not name.endswith(("_bucket", "_info")):
             details = [f"{key}={text}" for key, text in labels.items() if key != "model_name"]
             number = f"{value:,.3f}".removesuffix(".000")
-            rows[labels.get("model_name", "")].append(one_line(" ".join([f"{number:>16} ", name, *details])))
-    return "\n".join("\n".join([one_line(model), *lines, ""]) for model, lines in rows.items())
+            lines.append(one_line(" ".join([f"{labels['model_name']}:", name, *details, number])) + "\n")
+    return "".join(lines)

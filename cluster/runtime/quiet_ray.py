@@ -35,6 +35,7 @@ QUIET_SETTINGS = {
     "RAY_raylet_check_for_unexpected_worker_disconnect_interval_ms": 5000,
     "RAY_grpc_client_check_connection_status_interval_milliseconds": 1000,
     "REPORTER_UPDATE_INTERVAL_MS": 15_000,
+    "RAY_DASHBOARD_STATS_UPDATING_INTERVAL": 3,  # It only merges those reports, whose delay Ray's 15 s would double.
     "SCAN_EVENT_DIR_INTERVAL_SECONDS": 30,
     "GCS_CHECK_ALIVE_INTERVAL_SECONDS": 30,
     "RAY_DASHBOARD_AGENT_CHECK_PARENT_INTERVAL_S": 5,

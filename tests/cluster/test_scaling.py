@@ -87,9 +87,8 @@ def test_rays_dashboard_has_the_metrics_and_the_routers_log(pools):
     with pools.client() as client:
         reply = client.generate(PROMPTS[0], max_tokens=3, ignore_eos=True)
     wait_until(lambda: reply.request_id in dashboard.file("clusterctl-default/router.log"))
-    row = f" {pools.status()['counters']['requests']:,}  clusterctl_requests_total\n"
+    row = f"\n{MODEL_NAME}: clusterctl_requests_total {pools.status()['counters']['requests']:,}\n"
     wait_until(lambda: row in dashboard.file("clusterctl-default/metrics.txt"), every_s=0.5)
-    assert dashboard.file("clusterctl-default/metrics.txt").startswith(f"{MODEL_NAME}\n")
     assert pools.status()["supervisor"]["task_failures"] == {}
 
 
