@@ -2,16 +2,13 @@
 
 import json
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from clusterctl.commands.options import Address, Json, Name, open_admin
 from clusterctl.errors import UsageError
 from clusterctl.launch.state import DEFAULT_NAME
-
-if TYPE_CHECKING:
-    from rich.table import Table
 
 Record = dict[str, Any]
 
@@ -26,8 +23,6 @@ def requests(
     address: Address = None,
 ) -> None:
     """List the running and queued requests, and the slowest recent ones with where their time went."""
-    from rich.console import Console
-
     with open_admin(name, address) as admin:
         listed = admin.requests(tenant)
     if silent := listed["silent_frontends"]:
@@ -35,15 +30,14 @@ def requests(
     if as_json:
         print(json.dumps(listed["slowest" if slowest else "requests"], indent=2))
         return
-    # A line is never wrapped or cut, so that an id can be copied.
-    console = Console(markup=False, highlight=False, emoji=False, width=10_000)
     if not slowest:
-        console.print(_active_table(listed["requests"]) if listed["requests"] else "No request is running or queued.")
-        console.print()
+        print(
+            _active_table(listed["requests"]) if listed["requests"] else "No request is running or queued.", end="\n\n"
+        )
     if listed["slowest"]:
-        console.print("The slowest of the recent requests:", _slowest_table(listed["slowest"]))
+        print("The slowest of the recent requests:", _slowest_table(listed["slowest"]), sep="\n")
     else:
-        console.print("No request has ended lately.")
+        print("No request has ended lately.")
 
 
 def cancel(
@@ -69,28 +63,38 @@ def cancel(
         print(f"The tenant {tenant!r:.80} has no running or queued request.")
 
 
-def _active_table(records: list[Record]) -> "Table":
-    table = _table("State", "Workers", "Age")
-    for record in records:
-        stages = dict.fromkeys(stage["kind"] for stage in record["stages"] if stage["end_s"] is None)
-        under_way = ", ".join(kind for kind in stages if kind != "queue")
-        state = record["state"] + (f" ({under_way})" if under_way else "")
-        table.add_row(*_common(record), state, " -> ".join(record["workers"]) or "-", _time(record["age_s"]))
-    return table
+def _active_table(records: list[Record]) -> str:
+    rows = [
+        [*_common(each), _state(each), " -> ".join(each["workers"]) or "-", _time(each["age_s"])] for each in records
+    ]
+    return _table(["State", "Workers", "Age"], rows)
 
 
-def _slowest_table(records: list[Record]) -> "Table":
-    table = _table("Ended as", "Took", "Where the time went")
-    for record in records:
-        parts = ", ".join(map(_stage, record["stages"]))
-        table.add_row(*_common(record), record["error"] or record["state"], _time(record["age_s"]), parts)
-    return table
+def _slowest_table(records: list[Record]) -> str:
+    rows = [
+        [*_common(each), each["error"] or each["state"], _time(each["age_s"]), ", ".join(map(_stage, each["stages"]))]
+        for each in records
+    ]
+    return _table(["Ended as", "Took", "Where the time went"], rows)
 
 
-def _table(*titles: str) -> "Table":
+def _table(titles: list[str], rows: list[list[str]]) -> str:
+    """Return lines that are never wrapped or cut, so that an id can be copied."""
+    from rich.console import Console
     from rich.table import Table
 
-    return Table("ID", "Tenant", "Model", "Prompt", "Output", *titles, box=None, pad_edge=False)
+    table = Table("ID", "Tenant", "Model", "Prompt", "Output", *titles, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False, highlight=False, emoji=False, width=10_000)
+    with console.capture() as captured:
+        console.print(table)
+    return "\n".join(map(str.rstrip, captured.get().splitlines()))
+
+
+def _state(record: Record) -> str:
+    under_way = [stage["kind"] for stage in record["stages"] if stage["end_s"] is None and stage["kind"] != "queue"]
+    return record["state"] + (f" ({', '.join(dict.fromkeys(under_way))})" if under_way else "")
 
 
 def _common(record: Record) -> list[str]:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from router.frontend.http.console.files import static_files
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import FREE_PORT_FLAGS, working_in
 
@@ -57,6 +58,7 @@ def test_an_installed_copy_serves_from_a_folder_with_a_router_and_a_cluster_modu
     run(python, "-m", "pip", "install", *only_it, package(copy_of_the_source(tmp_path / "source")), cwd=tmp_path)
     shutil.rmtree(tmp_path / "source")
     assert {path.parent.name for path in packages.glob("*/py.typed")} >= {"clusterctl", "kv_store"}
+    assert {path.name for path in packages.glob("router/**/console/static/*")} == static_files().keys()
 
     mine = tmp_path / "mine"
     shutil.copytree(tiny_checkpoint(), mine / "model")

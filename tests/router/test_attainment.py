@@ -20,8 +20,8 @@ from clusterctl.sdk.admin_client import AdminClient
 from llm_engine.spec.objectives import Objectives
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
-from router.frontend.llm_d_headers import TPOT_HEADER, TTFT_HEADER
 from router.frontend.accounting import DEADLINE_SLACK_S
+from router.frontend.llm_d_headers import TPOT_HEADER, TTFT_HEADER
 from router.frontend.request import FrontendRequest
 from router.messages import QueueState
 from router.settings import TenantSettings

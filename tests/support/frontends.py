@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import httpx
 import uvloop
 
-from llm_engine.spec.errors import RequestError
+from llm_engine.spec.errors import RequestError, StartError
 from llm_engine.spec.sampling import Token
 from router.frontend.generation import Generation, Output
 from router.frontend.progress import Progress
@@ -42,7 +42,9 @@ class ScriptedDispatcher(RouterClient):
 
     def submit(self, job, so_far=None, image_files=None):
         self.check_room()
-        generation = Generation(Progress(job, "scripted", [0] * job.n), self.stopped.append, lambda: self.open.pop(job.id, None))
+        generation = Generation(
+            Progress(job, "scripted", [0] * job.n), self.stopped.append, lambda: self.open.pop(job.id, None)
+        )
         generation.settle_routes(range(job.n))
         generation.routes[0].cached_tokens, generation.routes[0].prefill_worker = self.cached_tokens, self.worker
         self.jobs.append(job)
@@ -92,9 +94,13 @@ def running_frontends(config, router, loop, supervisor=None, **settings):
             client = await connect_frontend(router, catalog)
         else:
             client = ScriptedDispatcher(catalog := one_model(config, **own))
-        frontends = Frontends(FrontendSettings(**{"http_port": 0, "grpc_port": 0} | settings), client, supervisor)
-        await frontends.models.set_catalog(catalog)
-        await frontends.start()
+        try:
+            frontends = Frontends(FrontendSettings(**{"http_port": 0, "grpc_port": 0} | settings), client, supervisor)
+            await frontends.models.set_catalog(catalog)
+            await frontends.start()
+        except StartError:
+            await client.close()
+            raise
         return frontends, client
 
     frontends, client = asyncio.run_coroutine_threadsafe(start(), loop).result(120)

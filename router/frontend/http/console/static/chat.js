@@ -5,6 +5,7 @@ import { byId, empty, h, render } from "./dom.js";
 import { count, plural, size, time } from "./format.js";
 
 const MAX_IMAGE_BYTES = 20 << 20; // the cluster's own limit
+const EVENTS = { migration: "Moved away from", preemption: "Preempted on", recompute: "Recomputed on" };
 
 let maxImages = new Map(); // by each name that can chat
 let turns = [];
@@ -167,16 +168,16 @@ function turnView(turn) {
 
 function routeView({ id, route, usage, ttft_s }) {
   const step = (kind, text) => h("span.step", { class: kind }, text);
-  const moved = `${size(route.transferred_bytes)} of KV in ${time(route.handoff_ms / 1e3)}`;
   const path = [
     step("prefill", route.prefill_worker),
-    route.disaggregated && [" → ", step("handoff", moved)],
+    route.disaggregated && [" → ", step("handoff", `hand-off ${time(route.handoff_ms / 1e3)}`)],
     " → ",
     step("decode", route.decode_worker),
   ];
   const facts = [
     `TTFT ${time(ttft_s)}`,
     usage && `${count(usage.prompt_tokens)} tokens in (${count(route.cached_tokens)} cached), ${count(usage.completion_tokens)} out`,
+    route.transferred_bytes > 0 && `${size(route.transferred_bytes)} of KV moved`,
     route.image_workers.length > 0 && `${plural(route.image_workers.length, "image")} encoded on ${[...new Set(route.image_workers)].join(", ")}`,
   ];
   return h(
@@ -184,7 +185,7 @@ function routeView({ id, route, usage, ttft_s }) {
     {},
     h("p.path", {}, path),
     h("p.muted", {}, `${route.disaggregated ? "Handed off" : "Not handed off"}: ${route.reason}.`),
-    route.events.map(({ kind, worker, cause }) => h("p.muted", {}, `A ${kind} on ${worker}: ${cause}.`)),
+    route.events.map(({ kind, worker, cause }) => h("p.muted", {}, `${EVENTS[kind]} ${worker}: ${cause}.`)),
     h("p.muted", {}, facts.filter(Boolean).join(" · ")),
     h("button.link", { type: "button", "data-request": id }, "Show on the timeline"),
   );

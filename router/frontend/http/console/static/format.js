@@ -13,8 +13,8 @@ export const percent = (value) => `${(Math.min(Math.max(value, 0), 1) * 100).toF
 
 export function time(seconds) {
   if (seconds === null) return "–";
-  if (seconds >= 0.9995) return `${seconds.toFixed(seconds < 100 ? 1 : 0)} s`;
-  return `${(seconds * 1e3).toFixed(seconds > 0 && seconds < 0.01 ? 1 : 0).replace(/\.0$/, "")} ms`;
+  if (seconds >= 0.9995) return `${Number(seconds.toFixed(seconds < 100 ? 1 : 0))}\u00a0s`;
+  return `${Number((seconds * 1e3).toFixed(seconds < 0.01 ? 1 : 0))}\u00a0ms`;
 }
 
 export function size(bytes) {

@@ -12,7 +12,7 @@ export function requestsPanel({ caller, models, requests: { num_active } }, requ
   if (!requests.length) return [title, empty("No request in the last 15 minutes.")];
   const columns = [
     ["Request", (request) => selectButton(request, selectedId)],
-    caller.has_key && ["Tenant", (request) => request.tenant],
+    caller.has_key && ["Tenant", ({ tenant }) => tenant.replace(/^(key:.{8}).+/, "$1…")],
     models.length > 1 && ["Model", (request) => request.model],
     ["State", (request) => h("span.chip", { class: TONES[request.state] }, request.error ?? request.state)],
     ["Workers", (request) => request.workers.join(" → ") || "–"],
