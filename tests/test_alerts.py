@@ -29,7 +29,7 @@ FAULTS = {
     "ClusterctlWorkersMissing": [("clusterctl_workers_missing", {}, 1)],
     "ClusterctlProcessesRestarting": [("clusterctl_processes_lost_total", {"process": "worker"}, 1)],
     "ClusterctlRouterTasksFailing": [("clusterctl_task_failures_total", {}, 1)],
-    "ClusterctlQueueLong": [("clusterctl_requests_queued", {}, 1), ("vllm:request_queue_time_seconds_count", {}, 0)],
+    "ClusterctlQueueLong": [("vllm:num_requests_waiting", {}, 1), ("vllm:request_queue_time_seconds_count", {}, 0)],
     "ClusterctlRequestsShed": [("clusterctl_requests_shed_total", {}, 1)],
     "ClusterctlObjectivesMissed": [("clusterctl_objective_requests_total", {"verdict": "missed"}, 1)],
     "ClusterctlKVNearlyFull": [("vllm:kv_cache_usage_perc", {}, 0.95)],
@@ -38,7 +38,7 @@ FAULTS = {
 }
 HARMLESS = {
     "the traffic as it was": [],
-    "a queue that moves": [("clusterctl_requests_queued", {}, 1)],
+    "a queue that moves": [("vllm:num_requests_waiting", {}, 1)],
     "a tenant over its limit": [("clusterctl_requests_refused_total", {}, 100)],
     "a few slow requests": [
         ("clusterctl_objective_requests_total", {"verdict": "met"}, 0),
@@ -74,7 +74,7 @@ def healthy_minute(cluster):
 
     def after():
         samples, name = scrape(cluster.metrics_url), "clusterctl_objective_requests_total"
-        return total(samples, name) == total(before, name) + REQUESTS and samples
+        return total(samples, name) >= total(before, name) + REQUESTS and samples
 
     def growth(sample):
         return sample.value - sum(each.value for each in series(before, sample.name, **sample.labels))

@@ -24,7 +24,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.model_name }} fail."
-          description: "`clusterctl logs router` has each request's error. A client's own deadline counts too."
+          description: "`clusterctl logs router` has each request's error."
 
       - alert: ClusterctlWorkersMissing
         expr: clusterctl_workers_missing > 0
@@ -38,7 +38,7 @@ groups:
         expr: round(increase(clusterctl_processes_lost_total[15m])) >= 3
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value }} {{ $labels.process }} processes of {{ $labels.model_name }} were lost lately."
+          summary: "{{ $value }} {{ $labels.process }} processes were lost lately at {{ $labels.instance }}."
           description: "`clusterctl logs supervisor` gives the causes, such as the out-of-memory killer."
 
       - alert: ClusterctlRouterTasksFailing
@@ -50,13 +50,13 @@ groups:
 
   - name: clusterctl-load
     rules:
-      # The queue's length over the rate at which it moves is the wait. That is infinite for a queue that stands still.
+      # The number that wait, over the rate of admissions, is the wait. That is infinite if none is admitted.
       - alert: ClusterctlQueueLong
-        expr: clusterctl_requests_queued / rate(vllm:request_queue_time_seconds_count[5m]) > 30
+        expr: vllm:num_requests_waiting{job="clusterctl"} / rate(vllm:request_queue_time_seconds_count[5m]) > 30
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The queue of {{ $labels.model_name }} holds more than 30 s of requests."
+          summary: "More than 30 s of requests wait for {{ $labels.model_name }}."
           description: "`clusterctl status` names the bottleneck."
 
       - alert: ClusterctlRequestsShed
@@ -83,7 +83,7 @@ groups:
     rules:
       # A model without workers shows a usage of 1, and has an alert of its own.
       - alert: ClusterctlKVNearlyFull
-        expr: vllm:kv_cache_usage_perc > 0.9 and clusterctl_model_ready == 1
+        expr: avg_over_time(vllm:kv_cache_usage_perc[5m]) > 0.9 and clusterctl_model_ready == 1
         for: 10m
         labels: {severity: warning}
         annotations:

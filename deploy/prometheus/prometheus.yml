@@ -7,7 +7,7 @@ global:
 rule_files: [alerts.yml]
 
 scrape_configs:
-  - job_name: clusterctl # The rule ClusterctlDown knows the job by this name.
+  - job_name: clusterctl # The rules know the job by this name.
     static_configs:
       - targets: ["127.0.0.1:8001"]
     # For the tenants' series too, scrape the HTTP port instead, with a file that holds one admin key and no name:
