@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from llm_engine.backends.cpu.host import KERNEL_VERSION, host_features, instructions_for
+from llm_engine.backends.cpu.host import KERNEL_VERSION, host_features, instructions_for, is_intel
 from llm_engine.checkpoint.files import Checkpoint
 from llm_engine.checkpoint.gguf.files import cache_key
 from llm_engine.checkpoint.source.find import Progress
@@ -117,7 +117,7 @@ def fit_vision(vision: Vision, compute: ComputeConfig) -> Vision:
     if compute.device == "cuda":
         has_quick_bfloat16, processor = True, compute.arithmetic
     else:
-        has_quick_bfloat16 = compute.backend == "cpu" and instructions_for(compute.arithmetic).dot
+        has_quick_bfloat16 = compute.backend == "cpu" and _has_quick_bfloat16(compute.arithmetic)
         processor = "+".join(sorted(name for name in host_features() if name.startswith(_VECTOR_FEATURES)))
     tower_dtype = dtype if has_quick_bfloat16 else "float32"
     arithmetic = "/".join([tower_dtype, processor, *map(version, _LIBRARIES), f"{KERNEL_VERSION}.{TOWER_VERSION}"])
@@ -140,6 +140,12 @@ def with_tower(needs: MemoryNeeds, vision: Vision) -> MemoryNeeds:
     if needs.shared_weight_bytes is None:
         return replace(needs, weight_bytes=needs.weight_bytes + vision.weight_bytes)
     return replace(needs, shared_weight_bytes=needs.shared_weight_bytes + vision.weight_bytes)
+
+
+def _has_quick_bfloat16(arithmetic: str) -> bool:
+    """On Intel the decoder's kernels pass bfloat16 products over, but oneDNN has other instructions for them."""
+    isa = instructions_for(arithmetic)
+    return isa.dot or (is_intel() and "avx512f" in isa.features and "avx512bf16" in host_features())
 
 
 def _described(checkpoint: Checkpoint, half: TextHalf | None, max_tokens: int, tokenizer: Path | None) -> Vision | str:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.activations import GELUTanh
 
-from llm_engine.backends.cpu.host import Instructions, host_arithmetic, instructions_for
+from llm_engine.backends.cpu.host import Instructions, host_arithmetic, host_instruction_sets, instructions_for
 from llm_engine.backends.cpu.tower_kernels import attend_to_all, gelu_in_place
 from llm_engine.spec.formats import DType
 from llm_engine.vision.threads import spread
@@ -107,7 +107,8 @@ def _as_array(tensor: Tensor) -> np.ndarray:
 @cache
 def _instructions(dtype: torch.dtype) -> Instructions:
     name: DType = "bfloat16" if dtype == torch.bfloat16 else "float32"
-    return instructions_for(host_arithmetic(name, name))
+    # A tower's fingerprint has the host's features and no instruction set, so its kernels use all of them.
+    return instructions_for(host_arithmetic(name, name, instruction_set=host_instruction_sets()[0]))
 
 
 AttentionInterface.register(_ATTENTION, _attend)

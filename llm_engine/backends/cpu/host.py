@@ -51,7 +51,7 @@ class Instructions:
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-VARIANTS = (  # fastest first
+VARIANTS = (  # fastest first, but see `host_arithmetic`
     Instructions("avx512-bf16", (*_AVX512, "avx512bf16"), 16, TileShape(12, 2), TileShape(6, 4), dot=True),
     Instructions("avx512", _AVX512, 16, TileShape(12, 2), TileShape(12, 2)),
     Instructions("avx2", _AVX2, 8, TileShape(5, 2), TileShape(5, 2)),
@@ -90,13 +90,18 @@ def host_features() -> frozenset[str]:
     return frozenset(always)
 
 
+def is_intel() -> bool:
+    """Tell whether this host has an Intel processor with AVX2."""
+    features = host_features()
+    return "avx2" in features and "sse4a" not in features  # only AMD has SSE4a
+
+
 def memory_streams() -> int:
     """Return how many pages of weights a thread should fetch side by side. It changes no result.
 
     An Intel core's prefetcher runs only a little way ahead in each page, so one page at a time leaves memory idle.
     """
-    features = host_features()
-    return 8 if "avx2" in features and "sse4a" not in features else 1  # only AMD has SSE4a
+    return 8 if is_intel() else 1
 
 
 def host_arithmetic(
@@ -106,12 +111,14 @@ def host_arithmetic(
     features = host_features() if instruction_set is None else _features_of(instruction_set)
     all_bfloat16 = dtype == weight_dtype == "bfloat16"
     variants = quantized_variants() if quantized else VARIANTS
-    usable = (each for each in variants if features >= set(each.features) and (all_bfloat16 or not each.dot))
-    return next(usable).arithmetic
+    usable = [each for each in variants if features >= set(each.features) and (all_bfloat16 or not each.dot)]
+    if instruction_set is None and is_intel():  # Its products of bfloat16 pairs are slower than those of float32.
+        usable.sort(key=lambda each: each.dot)
+    return usable[0].arithmetic
 
 
 def host_instruction_sets() -> list[str]:
-    """List the instruction sets that this host can run, fastest first."""
+    """List the instruction sets that this host can run, those that need the most first."""
     return [each.name for each in quantized_variants() if host_features() >= set(each.features)]
 
 

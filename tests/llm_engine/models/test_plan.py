@@ -343,6 +343,17 @@ def test_an_instruction_set_holds_back_a_host_that_has_more(monkeypatch):
         arithmetic("avx2", instruction_set="avx512")
 
 
+@pytest.mark.parametrize(("vendor", "default"), [(["sse4a"], "avx512-bf16"), ([], "avx512")], ids=["AMD", "Intel"])
+def test_only_amd_takes_bfloat16_products_unless_they_are_asked_for(vendor, default, monkeypatch):
+    def arithmetic(**options):
+        return plan(tiny_checkpoint(dtype="bfloat16"), **options).arithmetic.split("/")[1]
+
+    features = frozenset([*kernels_host.quantized_variants()[0].features, *vendor])
+    monkeypatch.setattr(kernels_host, "host_features", lambda: features)
+    assert (arithmetic(), arithmetic(quantization="int8")) == (default, f"{default}-vnni")
+    assert arithmetic(instruction_set="avx512-bf16") == "avx512-bf16"
+
+
 def test_a_warm_plan_for_a_gpu_imports_neither_torch_nor_triton():
     folder = str(tiny_checkpoint("mixtral"))
     plan_engine(EngineOptions(folder))
