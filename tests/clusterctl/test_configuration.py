@@ -156,6 +156,15 @@ def settings_of(tmp_path, file=None, **flags):
     return make_settings(spec, StateFolder("default", tmp_path), tmp_path, PortClaims(), "key")
 
 
+def test_the_metrics_port_is_off_unless_it_is_given_and_must_be_its_own(tmp_path):
+    (file := tmp_path / "cluster.yaml").write_text("metrics-port: 0\n")
+    assert settings_of(tmp_path).frontend.metrics_port is None
+    assert settings_of(tmp_path, file, metrics_port=None).frontend.metrics_port is None  # as in `bench --compare`
+    port = settings_of(tmp_path, file).frontend.metrics_port
+    with pytest.raises(StartError, match=f"--http-port and --metrics-port are both {port}"):
+        settings_of(tmp_path, http_port=port, metrics_port=port)
+
+
 @pytest.mark.parametrize("mode", ["auto", "always", "never"])
 def test_objectives_reach_the_router_in_every_mode_and_size_only_two_pools(tmp_path, mode):
     settings = settings_of(tmp_path, disaggregate=mode, ttft_slo="2s", itl_slo="80ms")

@@ -1,11 +1,14 @@
 """The metrics port needs no key, so it shows no tenant and offers nothing else."""
 
 import socket
+import ssl
+from pathlib import Path
 
 import pytest
 
 from llm_engine.spec.errors import StartError
 from router.frontend.http.server import MAX_HEAD_BYTES
+from tests.router.http.test_keys_and_tls import certify
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.frontends import http_client, running_frontends, scripted_frontends
 from tests.support.local_cluster import LocalCluster, wait_until
@@ -65,6 +68,16 @@ def test_it_serves_nothing_else_and_no_web_page(http, method, path, headers, sta
     response = http.request(method, path, headers=headers)
     assert response.status_code == status
     assert "access-control-allow-origin" not in response.headers
+
+
+def test_it_has_the_clusters_tls(local, tmp_path):
+    cert, key = certify(tmp_path, "-nodes")
+    trust = ssl.create_default_context(cadata=Path(cert).read_text())
+    with (
+        running_frontends(local.config, local.router, local.loop, metrics_port=0, tls_cert=cert, tls_key=key) as served,
+        http_client(f"https://127.0.0.1:{served.frontends.metrics_port}", verify=trust) as http,
+    ):
+        assert picked(parse(http.get("/metrics").text))["waiting"] == 0
 
 
 def test_it_is_off_by_default_and_a_port_that_is_taken_names_its_flag(local):
