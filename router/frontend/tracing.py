@@ -120,7 +120,7 @@ def _usage(prompts: list[Progress]) -> Attributes:
     if request.pool_from is not None:
         return attributes
     reasons = [sample.finish_reason for each in prompts for sample in each.samples if sample.finish_reason]
-    first_token_times_s = [each.first_token_s for each in prompts if each.first_token_s is not None]
+    first_token_times_s = [round(each.first_token_s, 3) for each in prompts if each.first_token_s is not None]
     return attributes | {
         "gen_ai.request.max_tokens": sampling.max_tokens,
         "gen_ai.request.temperature": float(sampling.temperature),
