@@ -57,6 +57,10 @@ def keep_top_k(weights: Tensor, scores: Tensor, counts: Tensor, max_count: int) 
 
 def keep_top_p(weights: Tensor, top_p: Tensor, max_count: int) -> Tensor:
     """Zero all but the fewest weights that make up each row's `top_p`. No row has more than `max_count` above 0."""
+    if weights.is_cuda and max_count > _MAX_TOP_K:
+        from llm_engine.sampling.nucleus_kernel import keep_nucleus  # Only a CUDA build of torch brings Triton.
+
+        return keep_nucleus(weights.contiguous(), top_p)
     ids = largest(weights, max_count)
     ends = weights.gather(1, ids).cumsum(1, dtype=torch.float64)
     last = (ends < top_p * ends[:, -1:]).sum(1, keepdim=True).clamp_(max=max_count - 1)
