@@ -6,12 +6,12 @@ from collections.abc import Callable
 from llm_engine.config import EngineConfig, EngineOptions
 from llm_engine.planning.machine import Gpu
 from llm_engine.planning.sizing import GIB, MIB, MemoryNeeds, PoolBudget, check_weights_fit
-from llm_engine.spec.batch import STAGING_BYTES
 
 MeasureWorker = Callable[[EngineConfig, list[Gpu], Callable[[str], None]], list[int]]
 """It runs a rank's largest steps on the GPUs, and returns for each the bytes taken, with weights but no KV pool."""
 
 _CONTEXT_BYTES = 640 * MIB  # A process has its CUDA context before it can measure anything.
+_TRANSFER_BYTES = 256 * MIB  # for chunks that are copied one by one, beside a step
 _COLLECTIVE_BYTES = GIB  # The buffers of NCCL need other ranks, so they are not measured either.
 _ESTIMATED_STEP_BYTES = 2 * GIB  # for activations, attention scores and the libraries' workspaces
 _FRAGMENTATION = 1.1  # Steps of other shapes leave gaps in torch's cache.
@@ -44,7 +44,7 @@ def gpu_pool_budget(
     if measured_bytes is None:
         each = _ESTIMATED_STEP_BYTES + 2 * 4 * needs.token_budget * needs.vocab_size  # a step's logits, twice
     else:
-        each = int(_FRAGMENTATION * max(0, measured_bytes - needs.weight_bytes)) + _CONTEXT_BYTES + 2 * STAGING_BYTES
+        each = int(_FRAGMENTATION * max(0, measured_bytes - needs.weight_bytes)) + _CONTEXT_BYTES + _TRANSFER_BYTES
         each += _COLLECTIVE_BYTES if max(options.prefill_tp, options.decode_tp) > 1 else 0
     weights = needs.weight_bytes * (1 if share_weights else ranks)
     check_weights_fit(needs.model, weights, usable, ranks * each, "GPU memory")

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from llm_engine.cache.layout import KVLayout
 from llm_engine.config import EngineConfig
 from llm_engine.layers.parts import Matrix
+from llm_engine.spec.batch import STAGING_BYTES
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.formats import DTYPE_BYTES
 from llm_engine.spec.sizes import format_size
 
 MIB, GIB = 2**20, 2**30
 CPU_PROCESS_BYTES = 300 * MIB
-GPU_PROCESS_BYTES = 2 * GIB  # of the host's memory, for torch and the CUDA libraries
+GPU_PROCESS_BYTES = 2 * GIB + STAGING_BYTES  # of the host's memory, for torch, the CUDA libraries and KV transfers
 _TUNED_PROCESS_BYTES = 150 * MIB  # It imports no torch, unless it is one rank of several.
 _FALLBACK_PROCESS_BYTES = 400 * MIB  # It imports Transformers too.
 

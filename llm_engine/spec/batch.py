@@ -8,8 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
-STAGING_BYTES = 128 << 20
-"""A pool on a GPU is asked to stage at most this much KV at once, unless a single chunk is larger."""
+PROBE_TOKENS = 400
+"""A model on a GPU checks itself at start in the blocks of this many tokens, if its pool has them."""
+STAGING_BYTES = 512 << 20
+"""A pool on a GPU pins this much of the host's memory at start. Torch would round any other size up to a power of 2."""
+STAGING_BUFFER_BYTES = 32 << 20
+"""That memory is divided into buffers of this size, or of the size of a chunk if that is larger."""
 
 
 class States(NamedTuple):
@@ -104,10 +108,17 @@ class StagedChunks(Protocol):
     def scatter(self, chosen: Sequence[int]) -> None:
         """Write the payloads with these indexes into the pool. A token whose slot is -1 is skipped."""
 
+    def close(self) -> None:
+        """Give the buffer back. The payloads must not be used afterwards."""
+
 
 @runtime_checkable
 class StagingKVPool(Protocol):
-    """A pool with this method may be able to move many chunks at once, under the rules of `read` and `write`."""
+    """A pool with these members may be able to move many chunks at once, under the rules of `read` and `write`."""
+
+    @property
+    def staging_buffers(self) -> int:
+        """How many results of `stage` can be open at once. With 0, it stages nothing."""
 
     def stage(self, chunks: Sequence[ChunkSlots]) -> StagedChunks | None:
-        """Set aside host memory for the chunks, or return None if they must go through `read` and `write`."""
+        """Wait for a buffer, which the chunks must fit, or return None if they must go through `read` and `write`."""

@@ -12,9 +12,9 @@ import numpy as np
 from kv_store.connector import Failure
 from llm_engine.cache.allocator import BlockTables
 from llm_engine.cache.layout import NULL_BLOCK
-from llm_engine.spec.batch import STAGING_BYTES, Ints
+from llm_engine.spec.batch import Ints
 from llm_engine.spec.chain import TokenChain
-from node_runtime.kv_transfer.copier import Copier, Traffic
+from node_runtime.kv_transfer.copier import STAGED_BATCH_BYTES, Copier, Traffic
 from node_runtime.step_loop import StepLoop
 from worker_link.messages import Transfer, TransferResult
 
@@ -68,7 +68,7 @@ class KVTransferManager:
     """Publishes and loads, in batches on threads. Call it on the worker's event loop."""
 
     def __init__(self, copier: Copier, steps: StepLoop, on_gpu: bool = False) -> None:
-        self._batch_bytes = STAGING_BYTES if on_gpu else BATCH_BYTES
+        self._batch_bytes = STAGED_BATCH_BYTES if on_gpu else BATCH_BYTES
         self._steps, self._allocator, self._copier = steps, steps.scheduler.allocator, copier
         # Each tier and kind of traffic has its own threads, so that a slow disk delays no hand-off.
         self._threads: dict[tuple[int, Traffic], TransferThreads] = defaultdict(TransferThreads)

@@ -97,6 +97,10 @@ class TorchPool:
             values = staged.to(self.device, non_blocking=True)
             region[:, :, :, self._to_device(slots[kept])] = values[:, :, :, self._to_device(kept)]
 
+    @property
+    def staging_buffers(self) -> int:
+        return self._stager.buffer_count if self._stager else 0
+
     def stage(self, chunks: Sequence[ChunkSlots]) -> StagedChunks | None:
         has_state = any(chunk.group == self._layout.state_group for chunk in chunks)
         return self._stager.stage(chunks) if self._stager and not has_state else None

@@ -3,15 +3,17 @@
 import logging
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import accumulate, pairwise
+from queue import LifoQueue
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from llm_engine.cache.layout import KVLayout
-from llm_engine.spec.batch import ChunkSlots, KVPool
+from llm_engine.cache.spec import CHUNK_TOKENS
+from llm_engine.spec.batch import STAGING_BUFFER_BYTES, STAGING_BYTES, ChunkSlots, KVPool
 
 logger = logging.getLogger("clusterctl.worker")
 
@@ -24,25 +26,37 @@ class Stager:
         from llm_engine.backends.torch import kv_copy
 
         self.layout, self._pool, self._copy_chunks = layout, slots.view(torch.int16), kv_copy.copy_chunks
-        self.row_words, self.pinned = self._pool.shape[-1], slots.is_cuda
+        layers, planes, _, heads, self.row_words = self._pool.shape
+        words = max(STAGING_BUFFER_BYTES // 2, layers * planes * heads * CHUNK_TOKENS * self.row_words)
+        self.buffer_count = STAGING_BYTES // (2 * words)
+        if not self.buffer_count:
+            raise ValueError(f"a chunk takes {2 * words:,} bytes, which is more than is pinned")
+        pinned = torch.empty(STAGING_BYTES // 2, dtype=torch.int16, pin_memory=slots.is_cuda)
+        self.free_buffers: LifoQueue[Tensor] = LifoQueue()
+        for buffer in pinned.split(words)[: self.buffer_count]:
+            self.free_buffers.put(buffer)
+        self._device_buffer = self._pool.new_empty(words)  # All threads share it, in the order of the stream.
         self._stream = torch.cuda.Stream(priority=-1) if slots.is_cuda else None
-        self._lock = threading.Lock()  # With it, the GPU holds one staging buffer however many threads copy.
+        self._lock = threading.Lock()
 
     def stage(self, chunks: Sequence[ChunkSlots]) -> "PinnedChunks":
         return PinnedChunks(self, chunks)
 
-    def gather(self, host: Tensor, chunks: Sequence[ChunkSlots], first_rows: Sequence[int]) -> None:
-        """Fill `host` with the chunks, and its last words with a flag for each that is not finite."""
+    def gather(self, host: Tensor, chunks: Sequence[ChunkSlots], first_rows: Sequence[int]) -> list[bool]:
+        """Fill `host` with the chunks, and say of each whether it is finite."""
+        buffer = self._device_buffer[: len(host)]
         with self._own_stream():
-            buffer = torch.empty_like(host, device=self._pool.device)
-            self._launch(buffer, chunks, first_rows, buffer[-len(chunks) :].zero_())
+            not_finite = buffer.new_zeros(len(chunks))
+            self._launch(buffer, chunks, first_rows, not_finite)
             host.copy_(buffer, non_blocking=True)
-            del buffer
+            not_finite = not_finite.to("cpu", non_blocking=True)
+        return [not flag for flag in not_finite.tolist()]
 
     def scatter(self, host: Tensor, chunks: Sequence[ChunkSlots], first_rows: Sequence[int]) -> None:
         """Write the chunks, which start at these rows of `host`, into the pool."""
+        buffer = self._device_buffer[: len(host)]
         with self._own_stream():
-            self._launch(host.to(self._pool.device, non_blocking=True), chunks, first_rows, None)
+            self._launch(buffer.copy_(host, non_blocking=True), chunks, first_rows, None)
 
     def _launch(
         self, buffer: Tensor, chunks: Sequence[ChunkSlots], first_rows: Sequence[int], not_finite: Tensor | None
@@ -65,33 +79,45 @@ class Stager:
     def _own_stream(self) -> Iterator[None]:
         """Queue work on the stager's stream, and wait for it on leaving."""
         if self._stream is None:
-            yield
+            with self._lock:
+                yield
             return
-        with self._lock, torch.cuda.stream(self._stream):
-            yield
-            done = self._stream.record_event(torch.cuda.Event(blocking=True))
-        done.synchronize()
+        done = torch.cuda.Event(blocking=True)
+        try:
+            with self._lock, torch.cuda.stream(self._stream):
+                try:
+                    yield
+                finally:
+                    done.record()
+        finally:
+            done.synchronize()  # Even after a failure, no copy may outlast the use of its buffer.
 
 
 class PinnedChunks:
-    """A `StagedChunks`. Torch keeps its pinned memory, once freed, for the next batch."""
+    """A `StagedChunks` in one of a stager's buffers."""
 
     def __init__(self, stager: Stager, chunks: Sequence[ChunkSlots]) -> None:
         self._stager, self._chunks = stager, chunks
         groups, planes, words = stager.layout.groups, stager.layout.page.planes, stager.row_words
         rows = [planes * len(groups[group].layers) * len(heads) * len(slots) for group, slots, heads in chunks]
         self._first_rows = [0, *accumulate(rows)]
-        self._host = torch.empty(sum(rows) * words + len(chunks), dtype=torch.int16, pin_memory=stager.pinned)
+        self._buffer = stager.free_buffers.get()
+        if sum(rows) * words > len(self._buffer):
+            self.close()
+            raise ValueError("the chunks do not fit in a staging buffer")
+        self._host = self._buffer[: sum(rows) * words]
         data = self._host.numpy().view(np.uint8).data
         self.payloads = [data[2 * words * start : 2 * words * end] for start, end in pairwise(self._first_rows)]
 
     def gather(self) -> list[bool]:
-        self._stager.gather(self._host, self._chunks, self._first_rows)
-        return (self._host.numpy()[-len(self._chunks) :] == 0).tolist()
+        return self._stager.gather(self._host, self._chunks, self._first_rows)
 
     def scatter(self, chosen: Sequence[int]) -> None:
         if chosen:
             self._stager.scatter(self._host, [self._chunks[i] for i in chosen], [self._first_rows[i] for i in chosen])
+
+    def close(self) -> None:
+        self._stager.free_buffers.put(self._buffer)
 
 
 def open_staging(layout: KVLayout, slots: Tensor, plain: KVPool) -> Stager | None:
@@ -110,17 +136,18 @@ def _check(stager: Stager, plain: KVPool) -> None:
     layout, random = stager.layout, np.random.default_rng(0)
     slots = random.permutation(layout.block_size).astype(np.int32)
     chunks = [ChunkSlots(0, part, range(layout.kv_heads)) for part in np.split(slots, [5])]
-    sent, received = stager.stage(chunks), stager.stage(chunks)
+    sent: dict[int, bytes] = {}
     try:
-        for payload in sent.payloads:
-            payload[:] = random.integers(0x70, size=len(payload), dtype=np.uint8).data  # These are all finite.
-        sent.scatter(range(len(chunks)))
-        for chunk, payload, gathered, finite in zip(
-            chunks, sent.payloads, received.payloads, received.gather(), strict=True
-        ):
-            plain.read(*chunk, memoryview(read := bytearray(len(payload))))
-            if not (finite and read == bytes(payload) == bytes(gathered)):
-                raise ValueError("its bytes differ from those of the plain copy")
+        with closing(stager.stage(chunks)) as staged:
+            for index, payload in enumerate(staged.payloads):
+                payload[:] = sent[index] = random.integers(0x70, size=len(payload), dtype=np.uint8).tobytes()  # finite
+            staged.scatter(list(sent))
+        # In the other order, the bytes that the buffers still hold cannot pass for the gathered ones.
+        with closing(stager.stage(chunks[::-1])) as staged:
+            for index, gathered, finite in zip(reversed(sent), staged.payloads, staged.gather(), strict=True):
+                plain.read(*chunks[index], memoryview(read := bytearray(len(gathered))))
+                if not (finite and read == sent[index] == bytes(gathered)):
+                    raise ValueError("its bytes differ from those of the plain copy")
     finally:
-        for chunk, payload in zip(chunks, sent.payloads, strict=True):
-            plain.write(*chunk, memoryview(bytes(len(payload))))
+        for index, data in sent.items():
+            plain.write(*chunks[index], memoryview(bytes(len(data))))

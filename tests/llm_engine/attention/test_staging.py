@@ -1,5 +1,7 @@
 """Chunks that are gathered and scattered in batches have the bytes of the pool's plain copies."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +12,7 @@ from kv_store.buffer import KVBuffer
 from kv_store.connectors.file import FileConnector
 from kv_store.keys import name_chunks
 from kv_store.spec import StoreSpec
+from llm_engine.backends.torch import staging
 from llm_engine.backends.torch.pool import TorchPool
 from llm_engine.backends.torch.staging import Stager, open_staging
 from llm_engine.cache.layout import KVLayout
@@ -76,10 +79,9 @@ def test_one_launch_gathers_or_scatters_chunks_of_any_shape(device, dtype):
 
 @on_each_device
 def test_a_staged_hand_off_stores_the_plain_bytes_and_fails_only_the_bad_chunks(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(copier, "THREAD_BYTES", 1)
     (source, layout), (target, _) = make_pool(device), make_pool(device, filled=False)
     chunks = [name_chunks("", layout, TokenChain(range(TOKENS)), roi)[0] for roi in layout.needed_rois(TOKENS)]
-    monkeypatch.setattr(copier, "STAGING_BYTES", 4 * chunks[0].payload_bytes)
+    monkeypatch.setattr(copier, "STAGING_BUFFER_BYTES", 4 * chunks[0].payload_bytes)
     slots = {c: np.arange(c.roi.start, c.roi.end, dtype=np.int32) + 16 + 80 * c.roi.group for c in chunks}
     source._slots[0, 1, int(slots[chunks[1]][3]), 1, 7] = torch.nan
     source._slots.cpu()  # This waits for the GPU.
@@ -95,6 +97,31 @@ def test_a_staged_hand_off_stores_the_plain_bytes_and_fails_only_the_bad_chunks(
         place, size = (chunk.roi.group, slots[chunk], range(2)), chunk.payload_bytes
         expected = bytes(size) if failure else read(source, place, size)[0]
         assert read(target, place, size)[0] == expected == stored.get(chunk, expected)
+
+
+@on_each_device
+def test_a_store_that_hangs_leaves_buffers_to_the_other_and_every_buffer_comes_back(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(staging, "STAGING_BYTES", 2 * staging.STAGING_BUFFER_BYTES)
+    monkeypatch.setattr(copier, "STAGING_BUFFER_BYTES", 1)  # Each chunk then takes a buffer.
+    pool, layout = make_pool(device)
+    chunks = [name_chunks("", layout, TokenChain(range(TOKENS)), roi)[0] for roi in layout.needed_rois(TOKENS)][:3]
+    slots = {chunk: np.arange(chunk.roi.start, chunk.roi.end, dtype=np.int32) + 16 for chunk in chunks}
+    entered, released = threading.Event(), threading.Event()
+
+    def hang_and_fail(chunks, fill):
+        entered.set()
+        released.wait(60)
+        raise OSError
+
+    sound = KVBuffer(FileConnector(StoreSpec(tmp_path.as_uri(), 1 << 30, timeout_s=60)), 60)
+    subject = copier.KVCopier([SimpleNamespace(put=hang_and_fail), sound], pool)
+    with ThreadPoolExecutor(1) as thread:
+        hanging = thread.submit(subject.copy_chunks, 0, "publish", slots)
+        entered.wait(60)
+        assert subject.copy_chunks(1, "publish", slots) == [None] * 3 and not hanging.done()
+        released.set()
+    assert all(hanging.result())
+    assert pool._stager.free_buffers.qsize() == pool.staging_buffers == 2
 
 
 @on_each_device
