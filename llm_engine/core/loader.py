@@ -1,5 +1,6 @@
 """Build the model that a config calls for, and import only the code of that model."""
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from llm_engine.checkpoint.lora.content import hold_adapter
 from llm_engine.checkpoint.quantization.quantize import QuantizingWeights
 from llm_engine.checkpoint.weights import open_weights
 from llm_engine.config import EngineConfig
-from llm_engine.disk_cache import cached_path
+from llm_engine.disk_cache import cache_folder, cached_path
 from llm_engine.disk_cache_pruning import START_S, prune, size_limit_bytes
 from llm_engine.fingerprint import fingerprint
 from llm_engine.parallel.cores import CoreShare, usable_cores
@@ -91,6 +92,9 @@ def load_model(config: EngineConfig, cores: CoreShare, all_reduce: AllReduce | N
         from llm_engine.backends.cpu.decoder import CompiledDecoder
 
         return CompiledDecoder(config, cores, all_reduce)
+
+    if config.device == "cuda":  # Triton's own choice is in the home folder, and a cluster's is removed by `down`.
+        os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton"))
 
     import torch
 
