@@ -22,19 +22,23 @@ from llm_engine.parallel.cores import CoreShare
 from llm_engine.parallel.sharding import shard_config
 from llm_engine.planning.machine import Gpu
 from llm_engine.sampling.sampler import SamplerState, SampleTask, ScoreTask
-from llm_engine.spec.batch import Batch
+from llm_engine.spec.batch import PROBE_TOKENS, Batch
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.sampling import TokenMask
 
 _TIMEOUT_S = 1800
-_BLOCKS_PER_GROUP = 8  # A model's checks at start need a few. Every token of the measured steps shares one.
+# The driver tells only what all processes take together. What another takes during the trial would be counted as ours,
+# and then kept in the disk cache, so no more than this is believed.
+_MAX_OUTSIDE_TORCH_BYTES = 2 << 30
 
 
 def measure_worker_bytes(config: EngineConfig, gpus: list[Gpu], progress: Callable[[str], None]) -> list[int]:
     """Return the most that a rank takes on each of these GPUs, with its weights and without its pool."""
     quantize_model(config, progress)
     progress("Measuring a step's GPU memory")
-    small = replace(config, num_blocks=_BLOCKS_PER_GROUP * len(config.layout.groups), share_weights=False, notes=())
+    # The checks at start need these blocks. Every token of the measured steps shares one.
+    blocks = config.layout.blocks_for(PROBE_TOKENS) * len(config.layout.groups)
+    small = replace(config, num_blocks=blocks, share_weights=False, notes=())
     small = replace(small, store_bytes=None, planned_bytes=0, gpu_blocks={})  # They would spoil the cache's key.
     given = msgspec.json.encode(shard_config(small, 0, min(config.prefill_tp, config.decode_tp))).decode()
     # The emptiest GPU of each kind stands for the others.
@@ -96,7 +100,8 @@ def _measure(config: EngineConfig, gpu_index: int) -> int:
         except torch.OutOfMemoryError:
             sys.exit("it ran out of memory; lower --token-budget or --max-num-seqs, or use --quantization")
         # The driver also sees what torch does not: loaded kernels, CUDA graphs and the libraries' own memory.
-        outside_torch = max(0, free_before - cuda.mem_get_info()[0] - cuda.memory_reserved())
+        outside_torch = free_before - cuda.mem_get_info()[0] - cuda.memory_reserved()
+    outside_torch = min(max(0, outside_torch), _MAX_OUTSIDE_TORCH_BYTES)
     return cuda.max_memory_reserved() + outside_torch - config.num_blocks * config.layout.block_bytes
 
 

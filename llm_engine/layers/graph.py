@@ -124,11 +124,6 @@ class Decoder:
         by_layer = {operation.layer: operation.cache for operation in self.operations if operation.cache}
         return tuple(map(by_layer.get, range(self.operations[-1].layer + 1)))
 
-    @property
-    def graph_obstacle(self) -> str | None:
-        """Why no CUDA graph can hold a step, if none can."""
-        return next(filter(None, (operation.graph_obstacle for operation in self.operations)), None)
-
     def weights(self) -> Iterator[Weight]:
         """Yield each norm and linear layer once, in the order in which a step streams through them."""
         for prelude in self.preludes:

@@ -24,7 +24,6 @@ class Operation(msgspec.Struct, frozen=True, kw_only=True, dict=True, tag=True, 
     replicated: ClassVar[bool] = False  # Each rank computes the whole result, and not a part to be summed.
     # The optional fields that its GPU kernels follow, so that a new one is not supported until it is named here.
     cuda_options: ClassVar[tuple[str, ...] | None] = None  # None: a model with this layer runs in plain torch
-    graph_obstacle: ClassVar[str | None] = None  # a note for the user, if no CUDA graph can hold it
 
     layer: int
     hidden_size: int
@@ -56,6 +55,11 @@ class Operation(msgspec.Struct, frozen=True, kw_only=True, dict=True, tag=True, 
     @property
     def mlps(self) -> tuple[GatedMLP, ...]:
         """Its feed-forward networks, whose weights tell the quantiser which inputs are large."""
+        return ()
+
+    @property
+    def expert_stacks(self) -> tuple[tuple[Linear, ...], ...]:
+        """Linear layers of one shape, of which each token takes a few. A GPU holds each of these sets in one tensor."""
         return ()
 
     @property

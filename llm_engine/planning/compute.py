@@ -17,7 +17,7 @@ from llm_engine.spec.errors import StartError
 from llm_engine.spec.formats import DType
 
 _TORCH_PATH_VERSION = 1  # raise it whenever a change to the torch models or backends changes their KV
-_TRITON_KERNEL_VERSION = 1  # likewise for the Triton kernels, which the reference backend does not use
+_TRITON_KERNEL_VERSION = 2  # likewise for the Triton kernels, which the reference backend does not use
 _AMPERE = 8
 
 
@@ -56,8 +56,6 @@ def choose_compute(options: EngineOptions, facts: ModelFacts, gpus: list[Gpu], w
         arithmetic += f"/triton-{_installed('triton')}/{_TRITON_KERNEL_VERSION}"
         if max(options.prefill_tp, options.decode_tp) > 1 and not options.enforce_eager:
             notes.append("Workers with tensor parallelism run without CUDA graphs, as with --enforce-eager.")
-        elif facts.decoder and not options.enforce_eager and facts.decoder.graph_obstacle:
-            notes.append(facts.decoder.graph_obstacle)
     block_size = 256 if backend == "flash" else 16  # flash-attn takes no smaller page
     return ComputeConfig(device, backend, dtype, weight_dtype, block_size, arithmetic, tuple(notes))
 

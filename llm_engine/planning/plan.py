@@ -126,11 +126,13 @@ def _plan_model(
     try:
         config = plan_on_any_device()
     except WeightsDoNotFitError as error:
-        for change in _SMALLER_WEIGHTS:
+        for change in ({}, *_SMALLER_WEIGHTS):
             try:
                 size = format_size(plan(replace(options, **change)).weight_bytes)
             except StartError:
                 continue
+            if not change:  # These plans only estimate a step, and its measured size is what did not fit.
+                break
             flag = " ".join(f"--{name} {value}" for name, value in change.items())
             raise StartError(f"{error.problem}; {flag} would make it fit, with weights of {size}") from None
         raise

@@ -1,18 +1,22 @@
 """On a GPU, the decoder runs as Triton kernels between cuBLAS products, and its decode steps as CUDA graphs."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from llm_engine.backends.base import AllReduce
+from llm_engine.backends.cuda.attention_check import attention_results
 from llm_engine.backends.cuda.graphs import DecodeGraphs
 from llm_engine.backends.cuda.kernels.activation import gated_activation
+from llm_engine.backends.cuda.kernels.experts import ExpertGroups
 from llm_engine.backends.cuda.kernels.norm import add_and_norm
-from llm_engine.backends.cuda.linear import FusedLinear
+from llm_engine.backends.cuda.linear import FusedLinear, can_stack
 from llm_engine.backends.cuda.overlap import TorchOverlap
-from llm_engine.backends.cuda.self_check import passes_self_check
+from llm_engine.backends.cuda.self_check import Results, decode_batch, passes_self_check, passes_tight_check
 from llm_engine.backends.cuda.step import CudaStep, GpuAttention
 from llm_engine.backends.cuda.triton_attention import TritonAttention
 from llm_engine.backends.torch.attention.reference import ReferenceAttention
@@ -25,6 +29,8 @@ from llm_engine.parallel.cores import CoreShare
 from llm_engine.sampling.device_sampler import sample_on_device
 from llm_engine.spec.batch import Batch
 
+logger = logging.getLogger("clusterctl.engine")
+
 
 class FusedDecoder(TorchDecoder):
     """The plain decoder that it extends shares its weights and its KV pool, and takes over if the kernels fail.
@@ -36,7 +42,13 @@ class FusedDecoder(TorchDecoder):
 
     def __init__(self, config: EngineConfig, cores: CoreShare, all_reduce: AllReduce | None = None) -> None:
         self._linears: dict[str, FusedLinear] = {}
+        stacks = (stack for operation in config.graph.operations for stack in operation.expert_stacks)
+        self._stack_of = {linear.name: stack for stack in stacks for linear in stack}
+        self._stacked_experts: dict[str, FusedLinear] = {}  # by the name of the first expert's layer
+        self._has_loose_experts = False
         super().__init__(config, cores)
+        if self._has_loose_experts:
+            logger.warning("Running more slowly, without CUDA graphs, since a layer's experts differ in their formats.")
         assert isinstance(self._attention, GpuAttention)
         heads, pool = self._decoder.query_heads, self._attention.kv
         self._prefill_attention = self._attention
@@ -62,30 +74,59 @@ class FusedDecoder(TorchDecoder):
     @torch.inference_mode()
     def _start(self, config: EngineConfig) -> None:
         """Check the kernels, the graphs and the overlap of steps in turn. A rank checks its own part by itself."""
-
-        def replayed(batch: Batch) -> Tensor:
-            attention = self._decode_attention
-            self.graphs = self.graphs or DecodeGraphs(config, attention, lambda: self._run(attention, None))
-            return self.device_logits(batch)
-
         self._head = self._decoder.head or self._decoder.embedding  # So every rank has logits to compare.
-        self.uses_kernels = passes_self_check(config, "the Triton kernels", self._eager_logits, super().device_logits)
+        backends = dict.fromkeys((self._decode_attention, self._prefill_attention))
+        attended = (pair for each in backends for pair in attention_results(config, each, self._decoder.query_heads))
+        name = "the Triton kernels"
+        self.uses_kernels = passes_tight_check(config, name, attended) and passes_self_check(
+            config, name, self._eager_logits, super().device_logits
+        )
         self._head = self._decoder.head
         wants_graphs = (
             self.uses_kernels
-            and not (config.enforce_eager or config.pooling or self._decoder.graph_obstacle)
+            and not (config.enforce_eager or config.pooling or self._has_loose_experts)
             and config.shard.degree == 1
         )
-        if wants_graphs and not passes_self_check(config, "CUDA graphs", replayed, self._eager_logits):
+        if wants_graphs and not passes_tight_check(config, "CUDA graphs", self._capture_and_replay()):
             self.graphs = None
         if self.graphs and self._sample is sample_on_device:
             overlap = TorchOverlap(self.device_logits)
             fed = partial(overlap.probe, vocab_size=config.vocab_size, device=self._device)
             self.overlap = overlap if passes_self_check(config, "overlapped steps", fed, self.device_logits) else None
 
+    def _capture_and_replay(self) -> Results:
+        """Capture the graphs. Yield the logits of each, with the most padding that it takes, and of its launches."""
+        attention = self._decode_attention
+        self.graphs = graphs = DecodeGraphs(self._config, attention, lambda: self._run(attention, None))
+        for smaller, size in pairwise([0, *graphs.sizes]):
+            batch = decode_batch(self._config, smaller + 1)
+            replayed = graphs.run(batch)
+            attention.begin(batch, padding=size - len(replayed))
+            yield replayed, self._run(attention, None)[: len(replayed)].float()
+
     def _place(self, linear: Linear) -> None:
-        biases = [self._biases.get(part) for part in linear.parts]
-        fused = FusedLinear([self._matrices[part] for part in linear.parts], biases, self._dtype, self._weights)
+        stack = self._stack_of.get(linear.name)
+        if stack is None:
+            self._keep(linear, self._fuse([linear]))
+        elif linear == stack[-1]:  # All of them have been loaded by now.
+            self._place_experts(stack)
+
+    def _place_experts(self, stack: tuple[Linear, ...]) -> None:
+        if can_stack([self._matrices[part] for linear in stack for part in linear.parts]):
+            self._stacked_experts[stack[0].name] = stacked = self._fuse(stack)
+            experts = stacked.by_expert(len(stack))
+        else:
+            self._has_loose_experts = True
+            experts = [self._fuse([linear]) for linear in stack]
+        for linear, fused in zip(stack, experts, strict=True):
+            self._keep(linear, fused)
+
+    def _fuse(self, linears: Sequence[Linear]) -> FusedLinear:
+        parts = [part for linear in linears for part in linear.parts]
+        matrices, biases = [self._matrices[part] for part in parts], [self._biases.get(part) for part in parts]
+        return FusedLinear.of(matrices, biases, self._dtype, self._weights)
+
+    def _keep(self, linear: Linear, fused: FusedLinear) -> None:
         self._linears[linear.name] = fused
         self._matrices.update(zip(linear.parts, fused.parts, strict=True))
 
@@ -110,6 +151,7 @@ class FusedDecoder(TorchDecoder):
             inputs=inputs,
             attention=attention,
             frequencies=self._frequencies,
+            grouped_linear=None if self._has_loose_experts or self._adapters.active else self._multiply_groups,
         )
         # Each sublayer's result is added by the kernel that norms the next one's input.
         hidden, delta, delta_norm, scale = step.residual, None, None, self._decoder.sublayers[0].scale
@@ -140,8 +182,15 @@ class FusedDecoder(TorchDecoder):
             own_columns = product.split([len(part.outputs) for part in linear.parts], dim=1)
             for part, columns in zip(linear.parts, own_columns, strict=True):
                 self._adapters.add_to(columns, part, x)
-        if linear.activation is None:
-            return product
-        if linear.gated:
-            return gated_activation(product, linear.activation)
-        return ACTIVATIONS[linear.activation](product)
+        return _activate(linear, product)
+
+    def _multiply_groups(self, stack: tuple[Linear, ...], x: Tensor, groups: ExpertGroups, choices: int) -> Tensor:
+        return _activate(stack[0], self._stacked_experts[stack[0].name].multiply_groups(x, groups, choices))
+
+
+def _activate(linear: Linear, product: Tensor) -> Tensor:
+    if linear.activation is None:
+        return product
+    if linear.gated:
+        return gated_activation(product, linear.activation)
+    return ACTIVATIONS[linear.activation](product)

@@ -18,12 +18,12 @@ class DecodeGraphs:
 
     def __init__(self, config: EngineConfig, attention: TritonAttention, step: Callable[[], Tensor]) -> None:
         """Capture `step`, which returns the logits of every token of the batch that `attention` has begun."""
-        self._sizes = sorted({min(size, config.max_num_seqs) for size in _BUCKETS})
+        self.sizes = sorted({min(size, config.max_num_seqs) for size in _BUCKETS})
         self._buffer = attention.buffer
-        self._logits = torch.empty(self._sizes[-1], config.vocab_size, dtype=torch.float32, device=config.device)
+        self._logits = torch.empty(self.sizes[-1], config.vocab_size, dtype=torch.float32, device=config.device)
         self._replays: dict[int, Callable[[], object]] = {}
         recorder = GraphRecorder()
-        for size in reversed(self._sizes):  # The smaller graphs then fit in the memory of the largest.
+        for size in reversed(self.sizes):  # The smaller graphs then fit in the memory of the largest.
 
             def run(size: int = size) -> None:
                 self._logits[:size] = step()
@@ -33,12 +33,12 @@ class DecodeGraphs:
 
     def covers(self, batch: Batch) -> bool:
         """Tell whether each sequence has one token, and a bucket holds them all."""
-        return len(batch.token_ids) == len(batch.table_rows) <= self._sizes[-1]
+        return len(batch.token_ids) == len(batch.table_rows) <= self.sizes[-1]
 
     def run(self, batch: Batch) -> Tensor:
         """Queue the step, padded to its bucket, and return its logits."""
         sequences = len(batch.table_rows)
-        size = self._sizes[bisect_left(self._sizes, sequences)]
+        size = self.sizes[bisect_left(self.sizes, sequences)]
         self._buffer.load(batch, padding=size - sequences)
         self._replays[size]()
         if len(batch.logit_rows) == sequences:

@@ -50,10 +50,10 @@ def choose_formats(recipe: Recipe, decoder: Decoder) -> dict[str, WeightFormat]:
     sensitive = {*(feed_forwards[-1].weights if feed_forwards else ()), decoder.head}
     linears = [each for each in decoder.weights() if isinstance(each, Linear)]
     bits = {linear: 8 if recipe == "int8" else 5 if linear in sensitive else 4 for linear in linears}
-    return {part.name: _format(bits[linear]) for linear in linears for part in linear.parts if part not in floats}
+    return {part.name: recipe_format(bits[linear]) for linear in linears for part in linear.parts if part not in floats}
 
 
-def _format(bits: int) -> WeightFormat:
+def recipe_format(bits: int) -> WeightFormat:
     """Each group of inputs multiplies its row's scale by a number of its own. Below 8 bits it has an offset too."""
     scaled = WeightFormat(bits, None, scale_dtype="bfloat16", sub_block=GROUP, scale_multipliers=True)
     if bits == 8:

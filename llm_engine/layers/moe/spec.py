@@ -38,7 +38,6 @@ class MixtureOfExperts(Operation, frozen=True):
         *("scoring", "shared_size", "shared_gate"),
         *("module", "router_name", "projections", "shared_module", "shared_projections"),
     )
-    graph_obstacle = "A mixture of experts runs without CUDA graphs, with separate products for each expert."
 
     count: int
     top_k: int
@@ -98,9 +97,13 @@ class MixtureOfExperts(Operation, frozen=True):
     def expert_factors(self) -> Parameter | None:
         return self._parameter("router.per_expert_scale", (self.count,)) if self.scaled_router else None
 
+    @cached_property
+    def expert_stacks(self) -> tuple[tuple[Linear, ...], ...]:
+        return tuple(zip(*self.experts, strict=True))
+
     @property
     def weights(self) -> tuple[Weight | None, ...]:
-        gate_ups, outs = zip(*self.experts, strict=True)
+        gate_ups, outs = self.expert_stacks
         routing = self.router_norm, self.expert_factors, self.router, self.score_bias
         return *routing, *(self.shared or ()), *gate_ups, *outs
 

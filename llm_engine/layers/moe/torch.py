@@ -9,9 +9,6 @@ from llm_engine.layers.parts import GatedMLP
 
 
 def run(moe: MixtureOfExperts, step: TorchStep, x: Tensor) -> Tensor:
-    def apply(expert: GatedMLP, inputs: Tensor) -> Tensor:
-        return step.linear(expert.out, step.linear(expert.gate_up, inputs))
-
     routed = step.norm(step.residual, moe.router_norm) * moe.hidden_size**-0.5 if moe.router_norm else x
     logits, shared_gates = step.linear(moe.router, routed).float().tensor_split([moe.count], dim=1)
     if moe.scoring:
@@ -29,13 +26,21 @@ def run(moe: MixtureOfExperts, step: TorchStep, x: Tensor) -> Tensor:
     results = []
     for number, own_tokens, inputs in zip(used, tokens.split(counts), x[tokens].split(counts), strict=True):
         with step.adapters.gathered(own_tokens):
-            results.append(apply(moe.experts[number], inputs))
+            results.append(_run_expert(moe.experts[number], step, inputs))
     by_token = torch.cat(results)[order.argsort()].unflatten(0, choices.shape)  # [tokens, top_k, hidden]
-    total = (by_token * routing_weights[:, :, None]).sum(1)
+    return add_shared_expert(moe, step, x, shared_gates, (by_token * routing_weights[:, :, None]).sum(1))
+
+
+def add_shared_expert(moe: MixtureOfExperts, step: TorchStep, x: Tensor, gates: Tensor, total: Tensor) -> Tensor:
+    """Return `total` with the result of the expert that every token takes, if there is one."""
     if not moe.shared:
         return total
-    shared = apply(moe.shared, x)
-    return total + (shared * shared_gates.sigmoid() if moe.shared_gate else shared)
+    shared = _run_expert(moe.shared, step, x)
+    return total + (shared * gates.float().sigmoid() if moe.shared_gate else shared)
+
+
+def _run_expert(expert: GatedMLP, step: TorchStep, x: Tensor) -> Tensor:
+    return step.linear(expert.out, step.linear(expert.gate_up, x))
 
 
 def choose_by_scores(

@@ -149,7 +149,7 @@ def test_a_gpu_says_what_it_runs_more_slowly(monkeypatch):
     monkeypatch.setattr(machine, "find_gpus", lambda: [machine.Gpu("test", 9, 8 << 30, 8 << 30)])
     mixtral, gpt_oss = (plan(tiny_checkpoint(family), None, device="cuda") for family in ("mixtral", "gpt_oss"))
     assert (mixtral.backend, gpt_oss.backend) == ("triton", "reference")
-    assert "without CUDA graphs" in " ".join(mixtral.notes)
+    assert mixtral.notes == ("CUDA support is experimental.",)
     assert "do not cover attention with sinks" in " ".join(gpt_oss.notes)
 
 

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support.adapters import peft_adapter
 from tests.support.checkpoints import EXPERT_FAMILIES, TUNED_FAMILIES, VOCAB_SIZE, tiny_checkpoint
 from tests.support.dense_families import DENSE_FAMILIES
+from tests.support.expert_families import published_checkpoint
 from tests.support.flash_double import install_flash_double
 from tests.support.stepping import Tables
 from tests.support.triton_kernels import IN_INTERPRETER, INTERPRETED, ON_GPU, on_each_device, recorded_launches
@@ -56,6 +58,7 @@ INTERPRETED_MODELS = (
     "phi4-mini",
     "olmo2",
 )  # Between them they take every branch.
+MIXTURES = "qwen2_moe", "qwen3_moe", "mixtral", "olmoe", "glm4_moe"
 only_on_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_GPU)])
 
 
@@ -85,16 +88,18 @@ def graphs_without_cuda(monkeypatch):
 
     threads = torch.get_num_threads()
     monkeypatch.setattr(fused_decoder, "DecodeGraphs", graphs)
-    if INTERPRETED:  # Even a split without keys takes the interpreter milliseconds.
-        monkeypatch.setattr("llm_engine.backends.cuda.kernels.attention._SPLITS", 2)
+    if INTERPRETED:  # Each program and each tile takes the interpreter milliseconds.
+        monkeypatch.setattr("llm_engine.backends.cuda.kernels.attention._MAX_SPLITS", 2)
+        monkeypatch.setattr("llm_engine.backends.cuda.attention_check._LONG_CONTEXT", 20)
+        monkeypatch.setattr(fused_decoder, "pairwise", lambda sizes: [sizes[:2]])  # The start checks only one graph.
     yield
     torch.set_num_threads(threads)
 
 
-def plan(device, model="llama", **options):
+def plan(device, model="llama", folder=None, **options):
     budget = 100 if device == "cuda" else 5  # It also limits the prompt of the check at start.
     options = {"dtype": "float32", "num_blocks": 40, "token_budget": budget, "max_num_seqs": 4} | options
-    folder = str(tiny_checkpoint(**MODELS.get(model, {"family": model})))
+    folder = str(folder or tiny_checkpoint(**MODELS.get(model, {"family": model})))
     config = plan_engine(EngineOptions(folder, device="cpu", attention_backend="reference", **options))
     return replace(config, device=device, backend="triton")
 
@@ -154,12 +159,56 @@ def test_new_weights_are_written_where_the_graphs_read_them(device):
         assert_equals_plain(subject, other, batches(config, [{0: range(2)}, {0: range(2, 3)}]))
 
 
-@on_each_device
-def test_experts_run_between_the_kernels_and_without_graphs(device):
-    config = plan(device, "qwen2_moe")
+def experts_plan(device, model, **options):
+    folder = published_checkpoint(model) if model == "glm4_moe" else tiny_checkpoint(model)
+    return plan(device, folder=folder, **options)
+
+
+@pytest.mark.parametrize(
+    ("device", "model", "quantization"),
+    [
+        pytest.param("cpu", "qwen2_moe", "none", marks=IN_INTERPRETER),
+        *(pytest.param("cuda", model, "none", marks=ON_GPU) for model in MIXTURES),
+        *(pytest.param("cuda", "qwen2_moe", quantization, marks=ON_GPU) for quantization in ("int8", "int4")),
+    ],
+)
+def test_experts_run_in_grouped_products_and_in_graphs(device, model, quantization):
+    config = experts_plan(device, model, quantization=quantization, max_num_seqs=3 if device == "cuda" else 1)
+    prepare_model(config)
+    steps = STEPS if device == "cuda" else [{0: range(3)}, {0: range(3, 4)}]
     with fused(config) as subject:
-        assert subject.uses_kernels and subject.graphs is None
-        assert_equals_plain(subject, config, batches(config, STEPS[:2]))
+        assert subject.graphs
+        assert_equals_plain(subject, config, batches(config, steps))
+
+
+@on_each_device
+def test_experts_of_different_formats_run_one_by_one_and_without_graphs(device, caplog):
+    config = plan(device, "mixtral", quantization="int4", token_budget=2)
+    odd = config.graph.operations[1].experts[2].out.name
+    config = replace(config, weight_formats=config.weight_formats | {odd: config.weight_formats["lm_head"]})
+    prepare_model(config)
+    with fused(config) as subject:
+        assert subject.uses_kernels and not subject.graphs and "experts differ in their formats" in caplog.text
+        assert_equals_plain(subject, config, batches(config, [{0: range(2)}]))
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_GPU)])
+def test_experts_take_adapters_new_weights_and_a_share_of_their_columns(device):
+    pytest.importorskip("peft")
+    config, other = plan(device, "qwen2_moe"), tiny_checkpoint("qwen2_moe", seed=1)
+    adapter = import_adapter(config, "a", str(peft_adapter(tiny_checkpoint("qwen2_moe"))), print).id
+    steps = [replace(step, adapters=(adapter,) * len(step.table_rows)) for step in batches(config)]
+    tensors = load_file(other / "model.safetensors")
+    with fused(config) as subject:
+        assert_equals_plain(subject, config, steps)
+        subject.write_weights({decoder_name(name, "model."): each for name, each in tensors.items()})
+        assert_equals_plain(subject, replace(config, folder=str(other)))
+    config, ours, theirs = shard_config(config, 1, 2), [], []
+    with fused(config, ours.append) as subject, plain(config, theirs.append) as expected:
+        for model in (subject, expected):
+            model.forward(batches(config)[0])
+        assert subject.uses_kernels and ours
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow
@@ -224,9 +273,27 @@ def test_kernels_that_fail_or_differ_step_aside_with_a_warning(device, fault, wo
 
 
 @on_each_device
-def test_graphs_that_differ_step_aside_and_leave_the_kernels(device, monkeypatch, caplog):
-    monkeypatch.setattr(decode_graphs.DecodeGraphs, "run", lambda self, batch: torch.ones(1, VOCAB_SIZE, device=device))
+def test_attention_that_is_wrong_only_past_the_probes_length_steps_aside(device, monkeypatch, caplog):
+    attend_stored = TritonAttention.attend_stored
+
+    def slightly_wrong(self, *arguments):
+        return attend_stored(self, *arguments) * (1.001 if self.inputs.positions.max() > 10 else 1)
+
+    monkeypatch.setattr(TritonAttention, "attend_stored", slightly_wrong)
     with fused(plan(device, token_budget=2)) as subject:
+        assert not subject.uses_kernels and "off by 0.1%" in caplog.text
+
+
+@on_each_device
+def test_graphs_that_differ_step_aside_and_leave_the_kernels(device, monkeypatch, caplog):
+    run = decode_graphs.DecodeGraphs.run
+
+    def wrong_if_padded(self, batch):
+        return run(self, batch) * (1 if len(batch.table_rows) in self.sizes else 1.01)
+
+    monkeypatch.setattr(decode_graphs.DecodeGraphs, "run", wrong_if_padded)
+    monkeypatch.setattr(fused_decoder, "pairwise", pairwise)
+    with fused(plan(device, token_budget=4)) as subject:
         assert subject.uses_kernels and not subject.graphs and "without CUDA graphs" in caplog.text
 
 
@@ -251,6 +318,16 @@ def test_overlap_that_feeds_other_tokens_steps_aside_and_leaves_the_graphs(devic
     monkeypatch.setattr(step_buffer, "FedBatch", type(None))  # The buffer then keeps the placeholders.
     with fused(plan(device, token_budget=1)) as subject:
         assert subject.graphs and not subject.overlap and "without overlapped steps" in caplog.text
+
+
+@only_on_gpu
+def test_compiled_kernels_are_kept_in_the_disk_cache(device, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", "")  # So it is put back afterwards.
+    monkeypatch.delenv("TRITON_CACHE_DIR")
+    monkeypatch.setenv("CLUSTERCTL_CACHE", str(tmp_path))
+    folder = tiny_checkpoint(intermediate_size=112)  # No other test has compiled its activation.
+    load_model(plan(device, folder=folder), CoreShare(1)).close()
+    assert list(tmp_path.glob("triton/*/_gated_activation.cubin"))
 
 
 @on_each_device
@@ -280,11 +357,29 @@ class Trace(TorchDispatchMode):
         return result
 
 
+def pass_the_checks(monkeypatch):
+    for check in ("passes_self_check", "passes_tight_check"):
+        monkeypatch.setattr(fused_decoder, check, lambda *arguments: True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["qwen2_moe", "glm4_moe"])
+def test_a_mixture_decodes_with_no_wait_and_with_the_same_launches_for_any_batch(model, monkeypatch):
+    pass_the_checks(monkeypatch)
+    config, launches = experts_plan("meta", model, dtype="bfloat16", enforce_eager=True), []
+    with fused(config) as subject:
+        for batch in batches(config)[2:]:
+            with recorded_launches(run=False) as kernels, Trace() as trace:
+                subject.device_logits(batch)
+            launches.append(([each["kernel"] for each in kernels], trace.launches))
+    assert launches[0] == launches[1]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model", INTERPRETED_MODELS)
 def test_a_decode_step_has_one_upload_no_wait_and_at_most_twelve_launches_a_layer(model, monkeypatch):
     """Tensors on the meta device have no values, so a wait for one, or a shape that depends on one, raises an error."""
-    monkeypatch.setattr(fused_decoder, "passes_self_check", lambda *arguments: True)
+    pass_the_checks(monkeypatch)
     config = plan("meta", model, dtype="bfloat16", enforce_eager=True)
     with fused(config) as subject, recorded_launches(run=False) as kernels, Trace() as trace:
         assert subject.device_logits(batches(config)[2]).shape == (3, VOCAB_SIZE)

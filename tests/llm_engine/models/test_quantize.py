@@ -46,7 +46,7 @@ def bell_shaped(*shape):
 
 def rounded(weights, bits, importance=None):
     importance = np.ones(weights.shape[1], np.float32) if importance is None else importance
-    return quantize_rows(weights, importance, quantize._format(bits))
+    return quantize_rows(weights, importance, quantize.recipe_format(bits))
 
 
 @pytest.mark.parametrize(("bits", "peer"), [(4, "Q4_0"), (5, "Q5_0"), (8, "Q8_0")])

@@ -22,7 +22,9 @@ from llm_engine.config import EngineOptions
 from llm_engine.core import gpu_memory
 from llm_engine.core.loader import load_model
 from llm_engine.parallel.cores import CoreShare
+from llm_engine.planning import machine
 from llm_engine.planning.plan import plan_engine
+from llm_engine.spec.errors import StartError
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.stepping import model_logprobs
 
@@ -118,7 +120,7 @@ def test_stacked_parts_are_shared_once():
     fused_linear = pytest.importorskip("llm_engine.backends.cuda.linear")
     parts = [FloatMatrix(torch.randn(rows, 16)) for rows in (6, 2)]
     with closing(SharedWeights(HostMemory(), "stacked")) as store:
-        fused = fused_linear.FusedLinear(parts, [None, None], torch.float32, store)
+        fused = fused_linear.FusedLinear.of(parts, [None, None], torch.float32, store)
         assert store._offset == 512
         assert [part.weights.data_ptr() - store._bytes.data_ptr() for part in fused.parts] == [0, 6 * 16 * 4]
         torch.testing.assert_close(fused.multiply(torch.eye(16)).T, torch.cat([part.weights for part in parts]))
@@ -145,6 +147,24 @@ def test_models_on_shared_weights_answer_as_on_their_own(family, quantization, m
         before = own.progress
         gpu_memory.run_largest_steps(own, config)
         assert own.progress - before == 2 * len(config.layout.caches)
+
+
+def test_what_another_process_takes_during_the_trial_is_not_counted_as_a_steps(monkeypatch):
+    options = {"device": "cpu", "attention_backend": "reference", "max_model_len": 20, "max_num_seqs": 2}
+    config, gib = plan_engine(EngineOptions(str(tiny_checkpoint()), num_blocks=4, **options)), 1 << 30
+    free_bytes = iter([70 * gib, 20 * gib])
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (next(free_bytes), 80 * gib))
+    for name in ("memory_reserved", "max_memory_reserved"):
+        monkeypatch.setattr(torch.cuda, name, lambda: gib)
+    assert gib < gpu_memory._measure(config, 0) <= 3 * gib
+
+
+def test_smaller_weights_are_not_promised_to_fit_where_the_measured_step_is_too_large(monkeypatch):
+    monkeypatch.setattr(machine, "find_gpus", lambda: [machine.Gpu("test", 9, 8 << 30, 8 << 30)])
+    with pytest.raises(StartError, match="does not fit in GPU memory") as refusal:
+        plan_engine(EngineOptions(str(tiny_checkpoint()), device="cuda"), measure=lambda *_: [9 << 30])
+    assert "would make it fit" not in str(refusal.value)
 
 
 @pytest.mark.gpu

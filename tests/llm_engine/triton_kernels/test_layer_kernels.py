@@ -15,8 +15,10 @@ from tests.support.triton_kernels import (
 from tests.support.weight_formats import FORMATS, random_matrix
 
 # isort: split
+from llm_engine.backends.cuda.kernels import attention, experts
 from llm_engine.backends.cuda.kernels.activation import gated_activation
 from llm_engine.backends.cuda.kernels.attention import Work, paged_attention, span_tokens
+from llm_engine.backends.cuda.kernels.experts import choose_by_logits, group_by_expert
 from llm_engine.backends.cuda.kernels.norm import add_and_norm, norm_in_place
 from llm_engine.backends.cuda.kernels.rotary import rotate_and_store
 from llm_engine.backends.cuda.linear import FusedLinear
@@ -158,13 +160,64 @@ def test_a_token_attends_to_the_same_bits_in_any_chunk_and_batch(device):
     assert torch.equal(together[-9:], sequence.attend([], range(151, 160), 70, None))
 
 
+@on_each_device
+@pytest.mark.parametrize("window", [None, 200])
+def test_a_tile_gives_the_same_bits_with_and_without_its_mask(device, window):
+    sequence = PagedSequence(device, torch.float16, 330, sharing=1, kv_heads=1)
+    together = sequence.attend([], range(200, 328), window, None)
+    assert_close(together, sequence.dense(range(200, 328), window, None))
+    assert torch.equal(together[60:68], sequence.attend([], range(260, 268), window, None))
+
+
+@on_each_device
+def test_a_decoding_token_has_the_same_bits_however_many_programs_share_its_splits(device, monkeypatch):
+    sequence = PagedSequence(device, torch.float16, 2500, kv_heads=1)
+    alone = sequence.attend([2499], range(0), None, None)
+    assert_close(alone, sequence.dense([2499], None, None))
+    monkeypatch.setattr(attention, "_DECODE_PROGRAMS", 1)
+    assert torch.equal(alone, sequence.attend([2499], range(0), None, None))
+
+
+@in_each_type
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_each_token_takes_its_best_experts_and_the_lower_of_equal_ones(device, dtype, renormalize):
+    logits = torch.randn(5, 13, device=device).mul(2).round().to(dtype)[:, :11]
+    logits[4, 1:] = torch.nan
+    chosen, weights = choose_by_logits(logits, 3, renormalize)
+    best, expected = (each[:4, :3] for each in logits.float().sort(descending=True, stable=True))
+    assert chosen[:4].tolist() == expected.tolist()
+    assert_close(weights[:4], best.softmax(1) if renormalize else logits[:4].float().softmax(1).gather(1, expected))
+    assert chosen[4].tolist() == [0, 1, 2] and weights[4].isnan().all()
+
+
+@in_each_type
+@pytest.mark.parametrize(("name", "tokens"), [(None, 1), (None, 90), ("Q4_K", 20)])
+def test_a_grouped_product_equals_each_choice_by_itself(device, dtype, name, tokens, monkeypatch):
+    monkeypatch.setattr(experts, "_GROUPING_BLOCK", 128)
+    stored = [random_matrix(FORMATS[name or "Q4_0"], seed) for seed in range(5)]
+    dense = torch.stack([torch.from_numpy(dequantize(each)) for each in stored]).to(device, dtype)
+    biases = torch.randn(dense.shape[:2], device=device).to(dtype)
+    parts = [load_matrix(each, device, dtype) for each in (stored if name else dense)]
+    stack = FusedLinear.of(parts, list(biases), dtype)
+    # Every token takes the last expert, and none takes the first.
+    chosen = torch.stack([torch.full((tokens,), 4), torch.randint(1, 4, (tokens,))], dim=1).to(device)
+    groups, flat = group_by_expert(chosen, 5), chosen.flatten()
+    for rows in (tokens, 2 * tokens):
+        x = torch.randn(rows, dense.shape[2], device=device).to(dtype) / 16
+        inputs = x.double().repeat_interleave(2 * tokens // rows, dim=0)
+        expected = torch.einsum("ci,coi->co", inputs, dense[flat].double()) + biases[flat]
+        assert_close(stack.multiply_groups(x, groups, 2 * tokens), expected, size=expected.std().item())
+    expected = x.double() @ dense[3].double().T + biases[3]
+    assert_close(stack.by_expert(5)[3].multiply(x), expected, size=expected.std().item())
+
+
 @in_each_type
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_quantised_product_equals_the_product_with_the_expanded_weights(device, dtype, name):
     matrix = random_matrix(FORMATS[name])
-    linear = FusedLinear([load_matrix(matrix, device, dtype)], [None], dtype)
+    linear = FusedLinear.of([load_matrix(matrix, device, dtype)], [None], dtype)
     weights = torch.from_numpy(dequantize(matrix)).to(device, dtype).double()
-    for tokens in (3, 19, 130):
+    for tokens in (3, 19, 130, 257):
         x = torch.randn(tokens, weights.shape[1], device=device).to(dtype) / 16
         expected = x.double() @ weights.T
         assert_close(linear.multiply(x), expected, size=expected.std().item())
@@ -177,11 +230,11 @@ def test_the_parts_of_a_layer_are_stacked_as_far_as_their_formats_allow(device):
     dense = [torch.randn(4, 70), *(torch.from_numpy(dequantize(matrix)) for matrix in matrices)]
     parts = [load_matrix(matrix, device, torch.float32) for matrix in (dense[0], *matrices)]
     biases = [torch.randn(len(each), device=device) if index % 2 else None for index, each in enumerate(dense)]
-    linear, x = FusedLinear(parts, biases, torch.float32), torch.randn(2, 70, device=device) / 16
+    linear, x = FusedLinear.of(parts, biases, torch.float32), torch.randn(2, 70, device=device) / 16
     expected = [functional.linear(x, each.to(device), bias) for each, bias in zip(dense, biases, strict=True)]
     with recorded_launches() as launches:
         assert_close(linear.multiply(x), torch.cat(expected, dim=1), size=10)
-    assert len(launches) == 4
+    assert sum(launch["kernel"].endswith(":_product") for launch in launches) == 4
     for part, view in zip(parts, linear.parts, strict=True):
         np.testing.assert_allclose(view.multiply(x).cpu(), part.multiply(x).cpu(), atol=1e-4)
 
@@ -199,10 +252,13 @@ def test_every_kernel_compiles_for_ampere_and_hopper():
         gated_activation(empty(1, 2 * 14336), "gelu_tanh")
         queries = rotate_and_store(empty(1, 6144), ints, ints, pages, pages, floats, 1.0, floats, floats, EPS)
         paged_attention(queries, pages, pages, Work(spans, spans, ints, ints), 0, 4096, 0.1, 50.0)
-        for name, tokens in (("Q2_K", 1), ("Q6_K", 100), ("FP8", 1), ("NVFP4", 1)):
+        for name, tokens in (("Q2_K", 1), ("Q6_K", 100), ("FP8", 1), ("NVFP4", 300)):
             matrix = load_matrix(random_matrix(FORMATS[name], inputs=1024), "meta", torch.bfloat16)
-            FusedLinear([matrix], [None], torch.bfloat16).multiply(empty(tokens, 1024))
-    kernels = (
-        "_add_and_norm _norm_in_place _gated_activation _rotate_and_store _attend _merge_splits _quantized_product"
-    )
+            FusedLinear.of([matrix], [None], torch.bfloat16).multiply(empty(tokens, 1024))
+        stack = FusedLinear.of([load_matrix(empty(4096, 1024), "meta", torch.bfloat16)], [None], torch.bfloat16)
+        for tokens in (1, 2048):
+            groups = group_by_expert(choose_by_logits(empty(tokens, 8), 2, True)[0], 8)
+            stack.multiply_groups(empty(tokens, 1024), groups, 2 * tokens)
+    kernels = "_add_and_norm _norm_in_place _gated_activation _rotate_and_store _attend _merge_splits _product"
+    kernels += " _sum_rows _choose_by_logits _group_by_expert"
     assert compile_ahead_of_time(launches) == set(kernels.split())
