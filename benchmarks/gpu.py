@@ -1,6 +1,6 @@
-"""Measure the engine on one GPU, against what that GPU can do, on random weights of an 8B Llama's shape.
+"""Measure the engine on one GPU, against what that GPU can do, on random weights of a real model's shape.
 
-    python benchmarks/gpu.py [--folder DIR] [--attention-backend NAME] [--tiny]
+    python benchmarks/gpu.py [--model dense|mixture|hybrid] [--folder DIR] [--attention-backend NAME] [--tiny]
 
 It needs 48 GB of GPU memory and 16 GB of disk, but no Ray and no download. It checks the engine's logprobs against
 Transformers, and exits with status 1 if they differ by more than rounding or if a hand-off changes a byte.
@@ -13,21 +13,27 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from kv_store.buffer import KVBuffer
 from kv_store.connectors.file import FileConnector
 from kv_store.keys import name_chunks
 from kv_store.spec import StoreSpec
+from llm_engine.backends.torch.linear import load_matrix
+from llm_engine.checkpoint.quantization.quantize import recipe_format
+from llm_engine.checkpoint.quantization.scale_search import quantize_rows
 from llm_engine.config import EngineConfig, EngineOptions
 from llm_engine.core.gpu_memory import measure_worker_bytes
 from llm_engine.core.loader import load_model
@@ -36,11 +42,12 @@ from llm_engine.core.sequence import Sequence, SequenceGroup
 from llm_engine.core.step import SequenceOutput
 from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
-from llm_engine.spec.batch import STAGING_BYTES, ChunkSlots
+from llm_engine.planning.sizing import active_weight_bytes
+from llm_engine.spec.batch import STAGING_BUFFER_BYTES, ChunkSlots, StagedChunks
 from llm_engine.spec.chain import TokenChain
 from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.sampling import Sampling
-from node_runtime.kv_transfer.copier import KVCopier
+from node_runtime.kv_transfer.copier import STAGED_BATCH_BYTES, STORE_THREADS, KVCopier, Traffic
 
 MOST_ERROR = 1.5  # Our logprobs may be this many times as far from float32 as those of Transformers in bfloat16.
 
@@ -49,22 +56,32 @@ MOST_ERROR = 1.5  # Our logprobs may be this many times as far from float32 as t
 class Workload:
     """A workload gives the model's shape and the size of each measurement."""
 
-    shape: dict[str, int]
+    model_type: str
+    shape: dict[str, Any]
     batches: tuple[int, ...]  # of decode, the largest first
     context: int  # of each decoding sequence
     prompts: tuple[int, ...]  # The longest is also handed off.
-    repeats: int
-    probe_bytes: int  # for the rates of the memory and the link
-    probe_side: int  # of the matrices for the matrix rate
+    long_context: int  # of one more prompt, and of the decode steps after it
+    repeats: int = 20
+    probe_bytes: int = 1 << 30  # for the rates of the memory and the link
+    probe_side: int = 8192  # of the matrices for the matrix rate
 
 
-def llama_shape(vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int) -> dict[str, int]:
+def llama_shape(vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int) -> dict[str, Any]:
     sizes = {"vocab_size": vocab, "hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers}
-    return sizes | {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "max_position_embeddings": 16384}
+    return sizes | {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "max_position_embeddings": 65536}
 
 
-LLAMA_8B = Workload(llama_shape(128256, 4096, 14336, 32, 32, 8), (256, 64, 8, 1), 256, (2048, 8192), 20, 1 << 30, 8192)
-TINY = Workload(llama_shape(512, 128, 256, 2, 4, 2), (4, 1), 24, (128,), 2, 1 << 20, 64)
+LLAMA_8B = llama_shape(128256, 4096, 14336, 32, 32, 8)
+OLMOE_7B = llama_shape(50304, 2048, 1024, 16, 16, 16) | {"num_experts": 64, "num_experts_per_tok": 8}
+# Three of every four layers are gated delta layers.
+QWEN3_5_2B = llama_shape(248320, 2048, 6144, 24, 8, 2) | {"head_dim": 256, "linear_num_value_heads": 16}
+WORKLOADS = {
+    "dense": Workload("llama", LLAMA_8B, (256, 64, 8, 1), 256, (2048, 8192), 32768),
+    "mixture": Workload("olmoe", OLMOE_7B | {"eos_token_id": 2}, (256, 64, 8, 1), 256, (2048, 8192), 32768),
+    "hybrid": Workload("qwen3_5_text", QWEN3_5_2B, (8, 1), 256, (2048,), 8192, repeats=5),
+}
+TINY = Workload("llama", llama_shape(512, 128, 256, 2, 4, 2), (4, 1), 24, (128,), 160, 2, 1 << 20, 64)
 
 
 def median_s(work: Callable[[], object], repeats: int) -> float:
@@ -145,7 +162,8 @@ class Worker:
 def write_checkpoint(work: Workload, folder: Path, device: str) -> None:
     torch.manual_seed(0)
     with torch.device(device):
-        AutoModelForCausalLM.from_config(LlamaConfig(**work.shape), dtype=torch.bfloat16).save_pretrained(folder)
+        config = AutoConfig.for_model(work.model_type, **work.shape)
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
 
 
 def our_logprobs(worker: Worker, tokens: int) -> tuple[list[int], np.ndarray]:
@@ -160,7 +178,9 @@ def our_logprobs(worker: Worker, tokens: int) -> tuple[list[int], np.ndarray]:
 
 @torch.no_grad()
 def check_answers(folder: Path, device: str, token_ids: list[int], ours: np.ndarray, prompt_tokens: int) -> bool:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, use_kernels=False).to(device)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.bfloat16, use_kernels=False, experts_implementation="eager"
+    ).to(device)
     ids = torch.tensor(token_ids, device=device)
 
     def logprobs() -> np.ndarray:
@@ -184,12 +204,32 @@ def check_answers(folder: Path, device: str, token_ids: list[int], ours: np.ndar
     return right
 
 
+def layer_weight_bytes(config: EngineConfig) -> int:
+    """Return the size of the weights that one token reads, without the embedding and the output layer."""
+    return active_weight_bytes(config) - (1 if config.graph.tied_embeddings else 2) * table_bytes(config)
+
+
+def table_bytes(config: EngineConfig) -> int:
+    return 2 * config.vocab_size * config.graph.hidden_size
+
+
+def report_decode(worker: Worker, name: str, repeats: int, limits: Limits) -> None:
+    """Time the running sequences. A batch of a mixture reads more experts than the one token's that are counted."""
+    config, running = worker.config, worker.scheduler.running
+    step_s = worker.steady_step_s(repeats)
+    weight_bytes = layer_weight_bytes(config) + table_bytes(config)  # Of the embedding, a step reads only a few rows.
+    kv_bytes = config.layout.token_bytes * sum(len(each.token_ids) for each in running)
+    print(
+        f"decode, batch {len(running)}, {name}: {1e3 * step_s:.2f} ms a step, {len(running) / step_s:,.0f} tokens/s, "
+        f"{step_s * limits.read / weight_bytes:.2f} x the time to read the weights, "
+        f"{step_s * limits.read / (weight_bytes + kv_bytes):.2f} x with the KV"
+    )
+
+
 def time_decode(worker: Worker, work: Workload, limits: Limits) -> None:
     config, scheduler = worker.config, worker.scheduler
     if config.num_blocks < work.batches[0] * config.layout.blocks_for(2 * work.context):
         sys.exit(f"the KV pool is too small for a batch of {work.batches[0]}; free the GPU's memory")
-    # Of the embedding, a step reads only a row for each token.
-    weight_bytes = config.weight_bytes - 2 * config.vocab_size * work.shape["hidden_size"]
     top_p = Sampling(config.max_model_len, temperature=0.8, top_p=0.95)
     for name, sampling in (("greedy", Sampling(config.max_model_len)), ("top-p", top_p)):
         for _ in range(work.batches[0]):
@@ -199,26 +239,62 @@ def time_decode(worker: Worker, work: Workload, limits: Limits) -> None:
         for batch in work.batches:
             for sequence in scheduler.running[:-batch]:
                 scheduler.remove(sequence)
-            step_s = worker.steady_step_s(work.repeats)
-            kv_bytes = config.layout.token_bytes * sum(len(each.token_ids) for each in scheduler.running)
-            print(
-                f"decode, batch {batch}, {name}: {1e3 * step_s:.2f} ms a step, {batch / step_s:,.0f} tokens/s, "
-                f"{step_s * limits.read / weight_bytes:.2f} x the time to read the weights, "
-                f"{step_s * limits.read / (weight_bytes + kv_bytes):.2f} x with the KV"
-            )
+            report_decode(worker, name, work.repeats, limits)
         scheduler.remove(scheduler.running[0])
 
 
+def report_prefill(config: EngineConfig, tokens: int, seconds: float, limits: Limits) -> None:
+    channels = config.graph.query_heads * config.layout.page.head_dim * len(config.layout.kv)
+    rate = (layer_weight_bytes(config) * tokens + 2 * channels * tokens**2) / seconds  # Attention is causal.
+    print(
+        f"prefill, {tokens:,} tokens: {1e3 * seconds:.1f} ms, {tokens / seconds:,.0f} tokens/s, "
+        f"{rate / 1e12:.0f} TFLOP/s, {rate / limits.matrix:.0%} of the matrix rate"
+    )
+
+
 def time_prefill(worker: Worker, work: Workload, limits: Limits) -> None:
-    hidden, layers = work.shape["hidden_size"], work.shape["num_hidden_layers"]
-    layer_weights = worker.config.weight_bytes // 2 - 2 * worker.config.vocab_size * hidden
     for tokens in work.prompts:
         seconds = median_s(lambda n=tokens: worker.finish(worker.group(n, Sampling(1)).prefill(keep=False)), 3)
-        rate = (2 * layer_weights * tokens + 2 * layers * hidden * tokens**2) / seconds  # Attention is causal.
-        print(
-            f"prefill, {tokens:,} tokens: {1e3 * seconds:.1f} ms, {tokens / seconds:,.0f} tokens/s, "
-            f"{rate / 1e12:.0f} TFLOP/s, {rate / limits.matrix:.0%} of the matrix rate"
-        )
+        report_prefill(worker.config, tokens, seconds, limits)
+
+
+def time_long_context(worker: Worker, work: Workload, limits: Limits) -> None:
+    """Time one long prompt, once, and the decode steps after it."""
+    sequence = worker.group(work.long_context, Sampling(2 * work.repeats + 8)).resume(0, 0, None)
+    worker.scheduler.add(sequence)
+    start = time.perf_counter()
+    while not any(outcome.tokens for outcome in worker.step()):
+        pass
+    report_prefill(worker.config, work.long_context, time.perf_counter() - start, limits)
+    report_decode(worker, f"after {work.long_context:,} tokens", work.repeats, limits)
+    worker.scheduler.remove(sequence)
+
+
+def time_quantised_products(work: Workload) -> None:
+    """Time a layer's four products in a CUDA graph, on random weights as floats and as `--quantization` packs them."""
+    from triton.testing import do_bench_cudagraph
+
+    from llm_engine.backends.cuda.linear import FusedLinear
+
+    shape, random = work.shape, np.random.default_rng(0)
+    hidden, mlp = shape["hidden_size"], shape["intermediate_size"]
+    qkv = hidden + 2 * hidden * shape["num_key_value_heads"] // shape["num_attention_heads"]
+    sizes = (qkv, hidden), (hidden, hidden), (2 * mlp, hidden), (hidden, mlp)
+
+    def linear(outputs: int, inputs: int, bits: int) -> FusedLinear:
+        rows = random.standard_normal((128, inputs), np.float32)  # These repeat, since quantising is slow.
+        if bits < 16:
+            rows = quantize_rows(rows, np.ones(inputs, np.float32), recipe_format(bits))
+        part = load_matrix(rows if bits < 16 else torch.from_numpy(rows), torch.device("cuda"), torch.bfloat16)
+        return FusedLinear.of([part] * (outputs // 128), [None] * (outputs // 128), torch.bfloat16)
+
+    for name, bits in (("bfloat16", 16), ("int8", 8), ("int4", 4)):
+        linears, times = [linear(*size, bits) for size in sizes], []
+        for tokens in (1, 16, 64, 256, 2048):
+            xs = [torch.randn(tokens, inputs, device="cuda", dtype=torch.bfloat16) for _, inputs in sizes]
+            ms = do_bench_cudagraph(lambda own=linears, xs=xs: list(map(FusedLinear.multiply, own, xs)))
+            times.append(f"{1e3 * ms:,.0f} us for {tokens:,}")
+        print(f"a layer's products, {name}: {', '.join(times)} tokens")
 
 
 def time_hand_off(worker: Worker, work: Workload, limits: Limits) -> bool:
@@ -238,6 +314,10 @@ def time_hand_off(worker: Worker, work: Workload, limits: Limits) -> bool:
         rate = size / median_s(move, repeats)
         print(f"hand-off, {name}: {1e3 * size / rate:.1f} ms, {rate / 1e9:.1f} GB/s, {rate / link:.0%} of the link")
 
+    def in_batches(size_bytes: int) -> list[list]:
+        count = max(1, size_bytes // chunks[0].payload_bytes)
+        return [chunks[first : first + count] for first in range(0, len(chunks), count)]
+
     def payload(slots: np.ndarray, size_bytes: int) -> bytearray:
         kv.read(0, slots, heads, memoryview(data := bytearray(size_bytes)))
         return data
@@ -249,20 +329,30 @@ def time_hand_off(worker: Worker, work: Workload, limits: Limits) -> bool:
     with TemporaryDirectory(dir=memory if has_room else None) as folder:
         connector = FileConnector(StoreSpec(Path(folder).as_uri(), 2 * size, timeout_s=60))
         copier, failures = KVCopier([KVBuffer(connector, 3600)], kv), []
-        report(
-            "pool to a folder store", lambda: failures.extend(copier.copy_chunks(0, "publish", source)), limits.to_host
-        )
-        report("folder store to pool", lambda: failures.extend(copier.copy_chunks(0, "load", target)), limits.to_device)
+
+        def copy(traffic: Traffic, slots: dict) -> None:
+            for batch in in_batches(STAGED_BATCH_BYTES):  # as a worker does for one sequence
+                failures.extend(copier.copy_chunks(0, traffic, {chunk: slots[chunk] for chunk in batch}))
+
+        report("pool to a folder store", lambda: copy("publish", source), limits.to_host)
+        report("folder store to pool", lambda: copy("load", target), limits.to_device)
     whole = not any(failures) and all(
         payload(source[chunk], chunk.payload_bytes) == payload(target[chunk], chunk.payload_bytes) for chunk in chunks
     )
     print(f"hand-off, bytes: {'right' if whole else 'WRONG'}")
 
-    count, places = STAGING_BYTES // chunks[0].payload_bytes, [ChunkSlots(0, target[c], heads) for c in chunks]
-    batches = [places[first : first + count] for first in range(0, len(places), count)]
-    if kv.stage(batches[0]):
-        report("pool to host memory", lambda: [kv.stage(each).gather() for each in batches], limits.to_host)
-        report("host memory to pool", lambda: [kv.stage(b).scatter(range(len(b))) for b in batches], limits.to_device)
+    def stage_all(move: Callable[[StagedChunks], object]) -> None:
+        def stage(batch: list) -> None:
+            with closing(kv.stage([ChunkSlots(0, target[chunk], heads) for chunk in batch])) as staged:
+                move(staged)
+
+        list(threads.map(stage, in_batches(STAGING_BUFFER_BYTES)))
+
+    if kv.staging_buffers:
+        with ThreadPoolExecutor(STORE_THREADS) as threads:
+            report("pool to host memory", lambda: stage_all(lambda staged: staged.gather()), limits.to_host)
+            scatter = partial(stage_all, lambda staged: staged.scatter(range(len(staged.payloads))))
+            report("host memory to pool", scatter, limits.to_device)
     return whole
 
 
@@ -285,7 +375,7 @@ def run(work: Workload, folder: Path, device: str, backend: str | None) -> bool:
     release_memory()
     backend = backend or ("reference" if device == "cpu" else None)
     options = EngineOptions(
-        str(folder), device=device, attention_backend=backend, max_model_len=work.prompts[-1] + 1, prefix_cache=False
+        str(folder), device=device, attention_backend=backend, max_model_len=work.long_context + 64, prefix_cache=False
     )
     start, worker = time.perf_counter(), Worker(config := plan_engine(options, measure=measure_worker_bytes))
     print(
@@ -296,14 +386,18 @@ def run(work: Workload, folder: Path, device: str, backend: str | None) -> bool:
         token_ids, ours = our_logprobs(worker, 2 * work.context)
         time_decode(worker, work, limits)
         time_prefill(worker, work, limits)
-        whole = time_hand_off(worker, work, limits)
+        time_long_context(worker, work, limits)
+        whole = bool(config.layout.state) or time_hand_off(worker, work, limits)  # It moves only KV.
     del worker
     release_memory()
+    if work is WORKLOADS["dense"]:
+        time_quantised_products(work)
     return check_answers(folder, device, token_ids, ours, 2 * work.context) and whole
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", choices=WORKLOADS, default="dense", help="An 8B Llama, OLMoE-1B-7B or a 2B Qwen3.5.")
     parser.add_argument("--folder", type=Path, help="Keep the random checkpoint here, for the next run to use.")
     parser.add_argument("--attention-backend", help="Use this backend, and not the one that the engine would choose.")
     parser.add_argument(
@@ -315,7 +409,7 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error("torch finds no GPU; only --tiny runs on a CPU")
     with TemporaryDirectory() as scratch:
         folder = (given.folder or Path(scratch)).resolve()
-        return 0 if run(TINY if given.tiny else LLAMA_8B, folder, device, given.attention_backend) else 1
+        return 0 if run(TINY if given.tiny else WORKLOADS[given.model], folder, device, given.attention_backend) else 1
 
 
 if __name__ == "__main__":
