@@ -7,8 +7,9 @@ import msgspec
 import numpy as np
 import pytest
 
+from llm_engine.backends.cpu import host
 from llm_engine.config import EngineConfig
-from llm_engine.planning import machine
+from llm_engine.planning import images, machine
 from llm_engine.planning.heterogeneous_hosts import cluster_config, worker_config
 from llm_engine.planning.images import describe_images
 from llm_engine.spec.errors import StartError
@@ -40,6 +41,14 @@ def test_the_start_says_what_the_model_takes():
     config = plan(vision_checkpoint(), max_images=3)
     config = replace(config, vision=replace(config.vision, weight_bytes=5 << 20))
     assert describe_images(config) == "up to 3 a request, of up to 40 tokens each; the tower takes 5.0 MiB in float32"
+
+
+def test_on_intel_a_tower_stays_in_bfloat16_although_the_decoder_takes_float32_products(monkeypatch):
+    for module in (host, images):
+        monkeypatch.setattr(module, "host_features", lambda: frozenset(host.VARIANTS[0].features))
+    config, held_back = (plan(vision_checkpoint(), dtype="bfloat16", instruction_set=each) for each in (None, "avx2"))
+    assert config.arithmetic.startswith("cpu/avx512/")
+    assert (config.vision.tower_dtype, held_back.vision.tower_dtype) == ("bfloat16", "float32")
 
 
 def test_the_fingerprint_follows_the_tower_its_processor_and_the_dtype(tmp_path):
