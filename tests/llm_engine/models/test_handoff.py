@@ -99,7 +99,9 @@ def test_the_torch_pool_hands_over_too():
         check_float32(cluster, prompts_around_the_window(), 1e-4)
 
 
-@pytest.mark.parametrize("family", [pytest.param(each, marks=ON_GPU) for each in ("llama", "ministral", "gpt2")])
+@pytest.mark.parametrize(
+    "family", [pytest.param(each, marks=ON_GPU) for each in ("llama", "ministral", "qwen2_moe", "gpt2")]
+)
 def test_workers_on_a_gpu_hand_over_with_no_fast_path_set_aside(family, caplog):
     options = {"device": "cuda", "token_budget": BUDGET, "num_blocks": 400, "stores": ["file"]}
     with LocalCluster(tiny_checkpoint(family), **options) as cluster:

@@ -20,6 +20,7 @@ from llm_engine.backends.cuda.kernels.activation import gated_activation
 from llm_engine.backends.cuda.kernels.attention import Work, paged_attention, span_tokens
 from llm_engine.backends.cuda.kernels.experts import choose_by_logits, group_by_expert
 from llm_engine.backends.cuda.kernels.norm import add_and_norm, norm_in_place
+from llm_engine.backends.cuda.kernels.product import expand
 from llm_engine.backends.cuda.kernels.rotary import rotate_and_store
 from llm_engine.backends.cuda.linear import FusedLinear
 from llm_engine.backends.torch.linear import load_matrix
@@ -221,6 +222,12 @@ def test_a_quantised_product_equals_the_product_with_the_expanded_weights(device
         x = torch.randn(tokens, weights.shape[1], device=device).to(dtype) / 16
         expected = x.double() @ weights.T
         assert_close(linear.multiply(x), expected, size=expected.std().item())
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_GPU)])
+def test_the_largest_vocabulary_is_expanded_whole(device):
+    matrix = random_matrix(FORMATS["Q4_0"], outputs=262_208, inputs=32)  # Gemma 3's
+    assert np.array_equal(expand(load_matrix(matrix, device, torch.float32), torch.float32).cpu(), dequantize(matrix))
 
 
 @on_each_device

@@ -17,9 +17,7 @@ _MAX_SPLITS = 32
 _FEW_SPLITS = tl.constexpr(8)  # Up to this many tiles, each is a split.
 _SPLIT_TILES = tl.constexpr(4)  # Further splits are added only for this many tiles each.
 _DECODE_PROGRAMS = 2048  # These fill a GPU. More would mostly find that their token has no split for them.
-_MIN_PROGRAMS = 8  # for each KV head of a decoding token, so that one long context does not hold up a large batch
-_DECODE_LAUNCH = {"num_warps": 4, "num_stages": 2}
-_MERGE_WARPS = 1
+_MIN_PROGRAMS = 4  # for each KV head of a decoding token, so that one long context does not hold up a large batch
 _KEY_TILE_BYTES = 16 * 1024  # Keys, values and queries must fit in 99 KiB of shared memory, with a tile read ahead.
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -61,7 +59,8 @@ def paged_attention(
     shape = kv_heads, sharing, head_dim, columns, page, window, cap, key_tile
     if spans := len(work.prefill_spans):
         rows = _padded(span_tokens(sharing, head_dim, queries.dtype) * sharing)
-        warps = 8 if rows * columns * queries.itemsize > 2 * _KEY_TILE_BYTES or queries.itemsize == 4 else 4
+        # Four warps are quicker than eight, as long as the queries and their sums fit in their registers.
+        warps = 8 if rows >= 128 and (rows * columns > 128 * 128 or queries.dtype == torch.float32) else 4
         _attend[spans * kv_heads, 1](
             *inputs, work.prefill_spans, out, None, *shape, rows, 1, num_warps=warps, num_stages=2
         )
@@ -69,11 +68,12 @@ def paged_attention(
         parts = torch.empty(spans, heads, _MAX_SPLITS, head_dim, dtype=torch.float32, device=out.device)
         log_sums = torch.empty(spans, heads, _MAX_SPLITS, dtype=torch.float32, device=out.device)
         programs = min(_MAX_SPLITS, max(_MIN_PROGRAMS, _DECODE_PROGRAMS // (spans * kv_heads)))
+        rows = _padded(sharing)
         _attend[spans * kv_heads, programs](
-            *inputs, work.decode_spans, parts, log_sums, *shape, _padded(sharing), _MAX_SPLITS, **_DECODE_LAUNCH
+            *inputs, work.decode_spans, parts, log_sums, *shape, rows, _MAX_SPLITS, num_warps=4, num_stages=2
         )
         sizes = heads, head_dim, columns, window, key_tile, _MAX_SPLITS
-        _merge_splits[spans, heads](parts, log_sums, work.decode_spans, out, *sizes, num_warps=_MERGE_WARPS)
+        _merge_splits[spans, heads](parts, log_sums, work.decode_spans, out, *sizes, num_warps=1)
     return out
 
 

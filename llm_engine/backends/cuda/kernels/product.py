@@ -26,10 +26,11 @@ class _Tile(NamedTuple):
     programs: int  # The inputs are split to give a launch about this many.
 
 
-_PACKED_TILES = _Tile(16, 64, 128, 4, 3, 512), _Tile(64, 64, 128, 4, 3, 256), _Tile(128, 128, 64, 8, 3, 256)
+# These were the quickest on an H100.
+_PACKED_TILES = _Tile(16, 64, 256, 4, 3, 768), _Tile(64, 128, 64, 4, 3, 384), _Tile(128, 128, 64, 8, 3, 256)
 _FLOAT_TILES = _Tile(16, 64, 128, 4, 3, 128), _Tile(64, 64, 64, 4, 4, 128), _Tile(128, 128, 64, 8, 3, 128)
 _MIN_SPLIT_TILES = 2
-_EXPANDING_TILE = _Tile(16, 4, 1024, 4, 1, 0)
+_EXPANDING_TILE = _Tile(16, 8, 1024, 8, 1, 0)  # A vocabulary must fit in 65,535 tiles, the most that a grid has.
 
 
 def _table_words(table: tuple[int, ...]) -> dict[str, int]:
