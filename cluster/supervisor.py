@@ -81,8 +81,6 @@ class Supervisor:
             images = [f"Images: {describe_images(plans.config)}"] if plans.config.vision else []
             for note in (f"Weights: {describe_weights(plans.config)}", *images, *plans.config.notes):
                 self._note(prefix + note)
-        if exporters := settings.frontend.trace_exporters:
-            self._note(f"Tracing: on, through OpenTelemetry's exporter {' and '.join(exporters)}")
         self._progress("Starting the store")
         self._tiers = Tiers(settings, all_plans, self._note, self._background)
         await self._tiers.start()

@@ -1,5 +1,5 @@
 # One cluster on this machine, with its ports on loopback. From the repository's root:
-#   export CLUSTERCTL_API_KEY=$(openssl rand -hex 32)
+#   export CLUSTERCTL_API_KEY=$(openssl rand -hex 32) CLUSTERCTL_ADMIN_KEY=$(openssl rand -hex 32)
 #   docker compose -f deploy/compose.yaml up --detach --wait
 #
 # This has never been run in Docker. docs/tested.md says how far it is checked.
@@ -23,8 +23,9 @@ services:
       - --follow-logs
     environment:
       CLUSTERCTL_API_KEY: ${CLUSTERCTL_API_KEY:?set it to the key that clients must send}
-      CLUSTERCTL_ADMIN_KEY:
+      CLUSTERCTL_ADMIN_KEY:  # The console needs one to show the workers.
       HF_TOKEN:
+      OTEL_EXPORTER_OTLP_ENDPOINT:
       CLUSTERCTL_HOME: /state
     ports:
       - 127.0.0.1:8000:8000

@@ -3,6 +3,7 @@
 # deploy/Dockerfile where your nodes can pull it, and this secret:
 #   kubectl create secret generic clusterctl \
 #     --from-literal=api-key=... --from-literal=ray-token=... --from-literal=store-password=...
+# Add admin-key to it for the console's view of the workers, and for commands from outside the head's pod.
 #
 # Ray gets its settings from that image. Another image must have the same variables and ray_bootstrap_config.yaml.
 # This has never been applied to a Kubernetes cluster. docs/tested.md says how far it is checked.
@@ -72,6 +73,7 @@ spec:
               - *auth-token
               - &threads {name: OMP_NUM_THREADS, valueFrom: {resourceFieldRef: {resource: limits.cpu}}}
               - {name: CLUSTERCTL_API_KEY, valueFrom: {secretKeyRef: {name: clusterctl, key: api-key}}}
+              - {name: CLUSTERCTL_ADMIN_KEY, valueFrom: {secretKeyRef: {name: clusterctl, key: admin-key, optional: true}}}
               - {name: CLUSTERCTL_STORE_PASSWORD, valueFrom: {secretKeyRef: {name: clusterctl, key: store-password}}}
             # `up` is the container's own process, so its logs are the pod's, and SIGTERM lets streams finish.
             command: [bash, -c]
@@ -152,4 +154,4 @@ spec:
         - {port: 53}
         - {port: 443}  # the model hub, and Kubernetes' API for Ray's autoscaler
         - {port: 6443}  # that API, behind its service
-        - {port: 6379}  # Valkey
+        - {port: 6379}  # Valkey. A collector of traces needs its port here too.

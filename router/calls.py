@@ -38,7 +38,7 @@ class ListRequests(RpcCall[RequestList], frozen=True):
 class CancelRequests(RpcCall[Cancelled], frozen=True):
     """End the running and queued requests that have both this id and this tenant. None stands for any."""
 
-    id: str | None  # of a request, or of a call with several prompts
+    id: str | None  # of a call, which may have several prompts
     tenant: str | None
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from llm_engine.spec.request_ids import bare_id
+from llm_engine.spec.request_ids import SHORT_ID, bare_id
 
 TIME = re.compile(rb'(?:\{"time": ")?(\d{4}-\d\d-\d\dT[\d:.]+Z)')
 
@@ -46,6 +46,8 @@ def _about(request: str, records: list[bytes]) -> Iterator[bytes]:
     wanted = re.escape(json.dumps(request)[1:-1]).encode()
     labelled = re.compile(rb'"id": "([\w-]+)", "label": "%b"' % wanted)
     ids = {found[1] for record in records if (found := labelled.search(record))}
+    if SHORT_ID.fullmatch(request):
+        ids.add(wanted + b"[0-9a-f]{%d}" % (24 - len(request)))
     # An id counts only where it is whole: "r-1" is not in "r-12".
     pattern = re.compile(rb"(?<![A-Za-z0-9])(%b)(?![A-Za-z0-9])" % b"|".join([wanted, *ids]))
     return filter(pattern.search, records)

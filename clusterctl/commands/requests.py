@@ -31,9 +31,8 @@ def requests(
         print(json.dumps(listed["slowest" if slowest else "requests"], indent=2))
         return
     if not slowest:
-        print(
-            _active_table(listed["requests"]) if listed["requests"] else "No request is running or queued.", end="\n\n"
-        )
+        print(_summary(listed))
+        print(_active_table(listed["requests"]) + "\n" if listed["requests"] else "")
     if listed["slowest"]:
         print("The slowest of the recent requests:", _slowest_table(listed["slowest"]), sep="\n")
     else:
@@ -42,7 +41,7 @@ def requests(
 
 def cancel(
     request_id: Annotated[
-        str | None, typer.Argument(metavar="ID", help="Cancel this request. An answer's own id will do.")
+        str | None, typer.Argument(metavar="ID", help="Cancel the call with this id, or this X-Request-Id.")
     ] = None,
     tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Cancel all this tenant's requests.")] = None,
     name: Name = DEFAULT_NAME,
@@ -60,7 +59,15 @@ def cancel(
     if request_id and not cancelled["ids"]:
         raise UsageError(f"no request {request_id!r:.80} is running or queued; `clusterctl requests` lists them")
     if not cancelled["ids"]:
-        print(f"The tenant {tenant!r:.80} has no running or queued request.")
+        print(f"The tenant {tenant!r:.80} has no running or queued request; `clusterctl requests` shows who has.")
+
+
+def _summary(listed: dict[str, Any]) -> str:
+    if not (states := [each["state"] for each in listed["requests"]]):
+        return "No request is running or queued."
+    held_back = listed["held_back_inputs"]
+    more = f"; their calls have {held_back:,} more inputs to submit" if held_back else ""
+    return f"{states.count('running'):,} running and {states.count('queued'):,} queued{more}:"
 
 
 def _active_table(records: list[Record]) -> str:

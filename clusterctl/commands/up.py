@@ -1,6 +1,7 @@
 """`clusterctl up` launches a cluster and shows its progress. Its flags are made from the fields of `UpOptions`."""
 
 import json
+import os
 import shlex
 import signal
 from collections.abc import Iterator
@@ -124,6 +125,9 @@ def _show_start(events: Iterator[Event], console: "Console") -> Event | None:
 
 
 def _welcome(spec: LaunchSpec, serving: Serving, folder: StateFolder, ready: Event, detach: bool) -> str:
+    from clusterctl.launch.tracing import trace_exporters
+
+    traces = "".join(f"\n  Traces to  {exporter.description}" for exporter in trace_exporters(os.environ))
     examples = "\n  ".join(_examples(spec, serving, folder, ready))
     token = "" if spec.options.ray_address else f", or with the token in {folder.dashboard_token_file}"
     login = f" (open it with `{folder.command('dashboard')}`{token})" if serving.dashboard else ""
@@ -133,7 +137,7 @@ def _welcome(spec: LaunchSpec, serving: Serving, folder: StateFolder, ready: Eve
 Serving {", ".join(ready.tasks)}
   Console    {serving.http}/{admin_key}
   gRPC       {serving.grpc}
-  HTTP       {serving.http}/v1{metrics}
+  HTTP       {serving.http}/v1{metrics}{traces}
   Dashboard  {serving.dashboard or "none"}{login}
 
 Try:

@@ -65,7 +65,7 @@ def make_settings(
             allowed_media_domains=options.allowed_media_domains,
             share_cache=options.share_cache,
             responses_file=str(folder.responses_file),
-            trace_exporters=trace_exporters(os.environ),
+            trace_exporters=tuple(exporter.class_path for exporter in trace_exporters(os.environ)),
             processes=options.frontends or default_processes(usable_cores()),
         ),
         cache=CacheSettings(options.store_cache and keeps_prefixes, str(folder.path / "pins.json")),

@@ -33,6 +33,7 @@ class EngineRequest:
     objectives: Objectives = field(default_factory=Objectives)  # its own, which go before the cluster's
     call_id: str = ""  # set if its client's call has other prompts too; a tenant's limits count them as one
     call_tokens: int = 0  # the prompt tokens of that whole call
+    call_backlog: int = 0  # the inputs of that call that its frontend still held back when it submitted this one
     deployment: str = ""  # the id of the deployment that its model's name pointed to when it arrived
     images: tuple[PromptImage, ...] = ()  # in the order of their positions
 

@@ -24,6 +24,7 @@ from router.dispatch.worker_registry import WorkerRegistry
 from router.messages import QueueState, RequestFailed, Submit, ToFrontend
 from router.settings import Role
 from router.stats.recent import Recent, find_bottleneck
+from router.stats.requests import num_held_back
 from router.stats.status import ObjectivesStatus, Status
 from router.stats.totals import Totals, TotalsBoard
 from worker_link import messages as m
@@ -75,6 +76,12 @@ class Dispatcher:
     @property
     def queue_state(self) -> QueueState:
         return QueueState(self.context.admission.refusals, self.context.policy.objectives)
+
+    @property
+    def num_waiting(self) -> int:
+        """The requests in its queue, and the inputs that their calls have yet to submit."""
+        held_back = num_held_back(state.request for state in self._states) if self.context.config.pooling else 0
+        return len(self.context.admission) + held_back
 
     @property
     def idle_s(self) -> float | None:
@@ -295,5 +302,5 @@ class Dispatcher:
         self._supervisor.replace_worker(worker_id, cause)
 
     def _on_step(self, worker: AttachedWorker, step: m.Stepped) -> None:
-        self.context.totals.meters.stepped(worker.works_as, step.seconds)
+        self.context.totals.meters.stepped(worker.works_as, step.seconds, step.prompts_s, step.streams_s)
         self.context.policy.balance.observe_step(worker, step.prompts_s, step.streams_s)

@@ -64,7 +64,7 @@ def _health(dispatcher: Dispatcher) -> Health | None:
 def _load(deployments: Deployments) -> ModelLoad:
     """Count the requests of all the deployments, and the room of the one that gets new requests."""
     reports = [worker.report for each in deployments for worker in each.registry.workers.values()]
-    queued = sum(len(each.context.admission) for each in deployments)
+    queued = sum(each.num_waiting for each in deployments)
     deployment, registry = deployments[0].deployment, deployments[0].registry
     workers = registry.ready or list(registry.workers.values())
     has_no_room = deployment.is_current and not deployments[0].ready

@@ -70,6 +70,10 @@ class Window:
         busy_s = steps.total_s - then.steps[role].total_s
         fixed_s = count * self._meters.fastest_step_s if count else 0.0
         worker_s = len(pool) * max(TICK_S, now.at_s - then.at_s)
+        prompts_s, streams_s = (
+            steps.prompts_s - then.steps[role].prompts_s,
+            steps.streams_s - then.steps[role].streams_s,
+        )
         free = fmean(map(self._free_share, pool))
         return PoolLoad(
             len(pool),
@@ -77,6 +81,7 @@ class Window:
             _share((busy_s - fixed_s) / worker_s),
             _share(1 - free),
             fmean(worker.queued_s for worker in pool),
+            _share(streams_s / (prompts_s + streams_s)) if streams_s else 0.0,
         )
 
     def _free_share(self, worker: WorkerLoad) -> float:

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from llm_engine.config import EngineConfig
@@ -61,7 +61,7 @@ async def run_all(
             place, request = pending.popleft()
             under_way += 1
             try:
-                with submit(request) as generation:
+                with submit(replace(request, call_backlog=len(pending))) as generation:
                     await anext(generation)
                 finished[place] = generation
             except RequestError as error:

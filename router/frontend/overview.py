@@ -5,12 +5,12 @@ from typing import Any
 import msgspec
 
 from llm_engine.spec.errors import RequestError
-from llm_engine.spec.request_ids import bare_id
+from llm_engine.spec.request_ids import CALL_ID, SHORT_ID, call_id_of
 from router import calls
 from router.frontend import admin
 from router.frontend.access import Caller
 from router.frontend.router_client import RouterClient
-from router.stats.requests import Cancelled, RequestList, RequestQuery
+from router.stats.requests import MAX_LISTED, Cancelled, RequestList, RequestQuery
 from router.stats.tenants import describe_tenants
 from router.stats.totals import sum_tenants
 
@@ -36,12 +36,28 @@ class Overview:
     async def cancel(self, caller: Caller, request_id: str | None, tenant: str | None) -> Cancelled:
         if not (request_id or tenant):
             raise RequestError("invalid_request", "name the request to cancel, or the tenant", "id")
-        call = calls.CancelRequests(request_id and bare_id(request_id), _within_rights(caller, tenant))
-        return await self._router.call(call)
+        tenant = _within_rights(caller, tenant)
+        call_id = await self._find_call(request_id, tenant) if request_id else None
+        return await self._router.call(calls.CancelRequests(call_id, tenant))
+
+    async def _find_call(self, name: str, tenant: str | None) -> str:
+        """Return the id of the call that a name stands for. A client's label, or the start of an id, must be unique."""
+        call_id = call_id_of(name)
+        if CALL_ID.fullmatch(call_id):
+            return call_id
+        active = (await self._router.call(calls.ListRequests(RequestQuery(tenant, MAX_LISTED, 0, 0)))).active
+        is_short_id = SHORT_ID.fullmatch(call_id)
+        named = (each for each in active if each.label == name or (is_short_id and each.id.startswith(call_id)))
+        if len(ids := {call_id_of(each.id) for each in named}) > 1:
+            message = f"{name!r:.80} stands for {len(ids):,} calls; give one's id, which `clusterctl requests` lists"
+            raise RequestError("invalid_request", message, "id")
+        return ids.pop() if ids else call_id
 
 
 def _within_rights(caller: Caller, tenant: str | None) -> str | None:
     """Return whose requests a call is about. If it names no tenant, those are all that its caller may see."""
+    if tenant and not caller.tenant:
+        raise RequestError("invalid_request", "the cluster has no API keys, and so no tenants to choose from", "tenant")
     if caller.is_admin:
         return tenant
     if tenant not in (None, caller.tenant):

@@ -4,6 +4,7 @@ import asyncio
 import time
 from array import array
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from llm_engine.spec.errors import ErrorCode
 from llm_engine.spec.request import EngineRequest
@@ -120,7 +121,7 @@ class Progress:
             model=self.model,
             state=self.state,
             error=ending.error if ending else None,
-            workers=list(dict.fromkeys(stage.worker for stage in stages if stage.worker)),
+            workers=[worker for worker, _ in groupby(stage.worker for stage in stages if stage.worker)],
             prompt_tokens=len(request.prompt_token_ids),
             cached_tokens=self.routes[0].cached_tokens,
             output_tokens=self.delivered_tokens,

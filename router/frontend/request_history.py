@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from heapq import nlargest
 
 from router.frontend.progress import Progress
-from router.stats.requests import RequestList, RequestQuery, RequestRecord, merge_lists
+from router.stats.requests import RequestList, RequestQuery, RequestRecord, merge_lists, num_held_back
 
 MAX_KEPT = 1000
 """So many are kept of each model, so that a flood of embeddings leaves a chat model's requests in sight."""
@@ -33,4 +33,5 @@ class RequestHistory:
         since = time.time() - KEPT_S
         kept = (record for records in self._by_model.values() for record in records)
         ended = [each for each in kept if each.arrived_at + each.age_s >= since and query.tenant in (None, each.tenant)]
-        return merge_lists([RequestList([each.record() for each in shown], ended, ended, len(active))], query)
+        counts = len(active), num_held_back(each.request for each in active)
+        return merge_lists([RequestList([each.record() for each in shown], ended, ended, *counts)], query)

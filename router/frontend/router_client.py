@@ -198,7 +198,7 @@ class RouterClient:
         ids = []
         for each in list(self._requests.values()):
             request = each.request
-            is_named = call.id in (None, request.id, request.call_id or request.id)
+            is_named = call.id in (None, request.call_id or request.id)
             if is_named and call.tenant in (None, request.tenant) and not each.progress.is_complete:
                 logger.info("request %s is cancelled by an operator", request.id)
                 each.end(RequestError("cancelled", "an operator cancelled the request"))

@@ -81,4 +81,4 @@ def _start_tracing(exporters: tuple[str, ...]) -> "Tracing | None":
 
         return Tracing(exporters)
     except (ValueError, OSError) as error:
-        raise StartError(f"tracing cannot start: {error}; check the OTEL_* variables") from None
+        raise StartError(f"tracing cannot start: {str(error).rstrip('.')}; check the OTEL_* variables") from None

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, field
 
-TRACE_EXPORTERS = "opentelemetry_traces_exporter"  # the SDK's group of entry points
-
 
 @dataclass(frozen=True)
 class FrontendSettings:
@@ -24,7 +22,7 @@ class FrontendSettings:
     allowed_media_domains: tuple[str, ...] = ()  # the hosts that images may be fetched from
     share_cache: bool = False  # whether all tenants share one prefix cache
     responses_file: str | None = None  # without one, each frontend keeps its stored responses in memory
-    trace_exporters: tuple[str, ...] = ()  # names in that group; with none, nothing is traced
+    trace_exporters: tuple[str, ...] = ()  # classes, as MODULE:NAME; with none, nothing is traced
     processes: int = 1  # If there are several, they share the ports.
 
 

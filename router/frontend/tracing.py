@@ -8,7 +8,8 @@ import asyncio
 import threading
 import time
 from collections.abc import Sequence
-from importlib.metadata import entry_points, version
+from importlib.metadata import version
+from pkgutil import resolve_name
 from typing import Any
 
 from opentelemetry import propagate, trace
@@ -20,7 +21,6 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from llm_engine.spec.errors import ErrorCode
 from router.frontend.client_call import ClientCall
 from router.frontend.progress import Progress
-from router.frontend.settings import TRACE_EXPORTERS
 from router.stats.requests import RequestRecord
 
 SERVICE = "clusterctl"
@@ -39,9 +39,8 @@ class Tracing:
         if str(given.attributes["service.name"]).startswith("unknown_service"):
             given = given.merge(own)
         self._provider = TracerProvider(resource=own.merge(given), shutdown_on_exit=False)
-        for name in exporters:
-            exporter = entry_points(group=TRACE_EXPORTERS)[name].load()()
-            self._provider.add_span_processor(BatchSpanProcessor(exporter))
+        for class_path in exporters:
+            self._provider.add_span_processor(BatchSpanProcessor(resolve_name(class_path)()))
         self._tracer = self._provider.get_tracer(SERVICE, version("clusterctl"))
 
     async def close(self) -> None:
@@ -113,6 +112,7 @@ def _usage(prompts: list[Progress]) -> Attributes:
         "gen_ai.response.model": prompts[0].model,
         "gen_ai.usage.input_tokens": sum(len(each.request.prompt_token_ids) for each in prompts),
         "gen_ai.usage.cache_read.input_tokens": sum(each.routes[0].cached_tokens for each in prompts),
+        "clusterctl.prompts": len(prompts),
         "clusterctl.system_fingerprint": routes[0].system_fingerprint,
         "clusterctl.transferred_bytes": sum(route.transferred_bytes for route in routes),
         "clusterctl.recomputed_tokens": sum(route.recomputed_tokens for route in routes),

@@ -117,6 +117,8 @@ class Steps:
 
     count: int = 0
     total_s: float = 0.0
+    prompts_s: float = 0.0  # This and the next are what prompts and streams added to the steps' fixed cost.
+    streams_s: float = 0.0
 
 
 def no_verdicts() -> Counter[str]:
@@ -165,10 +167,14 @@ class Meters:
         for role, steps in other.steps.items():
             self.steps[role].count += steps.count
             self.steps[role].total_s += steps.total_s
+            self.steps[role].prompts_s += steps.prompts_s
+            self.steps[role].streams_s += steps.streams_s
         self.fastest_step_s = min(self.fastest_step_s, other.fastest_step_s)
 
-    def stepped(self, role: Role, seconds: float) -> None:
+    def stepped(self, role: Role, seconds: float, prompts_s: float = 0.0, streams_s: float = 0.0) -> None:
         steps = self.steps[role]
         steps.count += 1
         steps.total_s += seconds
+        steps.prompts_s += prompts_s
+        steps.streams_s += streams_s
         self.fastest_step_s = min(self.fastest_step_s, seconds)

@@ -7,6 +7,7 @@ WINDOW_S = 10.0
 SATURATED = 0.85
 CROWDED = 0.7
 """At this decode load, a step takes over three times as long as it does for one stream."""
+LONG_BACKLOG_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class PoolLoad:
     load: float  # the same without each step's fixed cost; at 1, larger batches give no more tokens
     full: float  # the share of slots or of KV blocks that is taken now, whichever is larger
     backlog_s: float  # how long the prompts that a worker has been given will take
+    streaming: float = 0.0  # the share of its load that streams cause, and not prompts
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,16 @@ class Bottleneck:
 def find_bottleneck(recent: Recent) -> Bottleneck:
     """Name the part that holds the cluster back. The first rule that applies decides."""
     prefill, decode = recent.prefill, recent.decode
+    has_backlog = prefill.backlog_s >= LONG_BACKLOG_S
+    backlog = f", and each worker has {prefill.backlog_s:.1f} s of prompts ahead" if prefill.backlog_s >= 0.05 else ""
+    prompts = Bottleneck("prefill", f"it is {prefill.busy:.0%} busy{backlog}")
     # Prompts that wait for prefill hold their decode slots and store space, so those fill up too: it goes first.
-    if prefill.busy >= max(SATURATED, decode.load) and prefill.load >= 0.5:
-        return Bottleneck(
-            "prefill", f"it is {prefill.busy:.0%} busy, with {prefill.backlog_s:.1f} s of prompts a worker to do"
-        )
+    # Its workers may also be busy with streams for which the decode pool had no room.
+    is_prefilling = prefill.load >= 0.5 and (prefill.streaming < 0.5 or has_backlog)
+    if prefill.busy >= max(SATURATED, decode.load) and (
+        is_prefilling or (not decode.workers and not prefill.streaming)
+    ):
+        return prompts
     if recent.queued and prefill.full >= SATURATED > decode.full:  # requests for one token or none fill it
         return Bottleneck("prefill", f"{prefill.full:.0%} of its batch slots or KV blocks are taken")
     if recent.queued and recent.store_leased > decode.full:
@@ -61,4 +68,7 @@ def find_bottleneck(recent: Recent) -> Bottleneck:
         return Bottleneck("decode", reason + awaited)
     if decode.load >= CROWDED:
         return Bottleneck("decode", f"its batches are large enough to take {decode.load:.0%} of its time")
-    return Bottleneck(None, "requests wait for a worker to start" if recent.queued else "both pools have room")
+    if has_backlog:  # A burst shows here before it does in the window's means.
+        return prompts
+    room = "both pools have room" if decode.workers and prefill.workers else "its workers have room"
+    return Bottleneck(None, "requests wait for a worker to start" if recent.queued else room)

@@ -1,12 +1,16 @@
 """What an operator is shown of requests. Users see these fields by name, and none holds a prompt or an answer."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from heapq import nlargest
 from typing import Literal, NamedTuple
 
 from llm_engine.spec.errors import ErrorCode
+from llm_engine.spec.request import EngineRequest
 
+MAX_LISTED = 10_000
+NUM_SLOWEST = 10
 StageKind = Literal["queue", "prefill", "handoff", "decode", "migration", "preemption"]
 State = Literal["queued", "running", "finished", "failed", "cancelled"]
 
@@ -50,7 +54,7 @@ class RequestQuery(NamedTuple):
 
     tenant: str | None  # None for all
     max_active: int
-    max_recent: int
+    max_recent: int  # of each model
     max_slowest: int
 
 
@@ -62,6 +66,7 @@ class RequestList:
     recent: list[RequestRecord] = field(default_factory=list)  # those that ended last, the last first
     slowest: list[RequestRecord] = field(default_factory=list)  # of those that ended lately, the slowest first
     num_active: int = 0
+    num_held_back: int = 0  # inputs of large calls for embeddings or scores, which wait for their turn in a frontend
     silent_frontends: int = 0  # These did not answer, so their requests are missing.
 
 
@@ -80,7 +85,21 @@ def merge_lists(lists: Iterable[RequestList], query: RequestQuery, silent_fronte
         whole.recent += each.recent
         whole.slowest += each.slowest
         whole.num_active += each.num_active
+        whole.num_held_back += each.num_held_back
     whole.active = nlargest(query.max_active, whole.active, key=lambda each: (each.state == "running", each.age_s))
-    whole.recent = nlargest(query.max_recent, whole.recent, key=lambda each: each.arrived_at + each.age_s)
+    ended, whole.recent, counts = whole.recent if query.max_recent else [], [], Counter[str]()
+    for record in sorted(ended, key=lambda each: each.arrived_at + each.age_s, reverse=True):
+        counts[record.model] += 1
+        if counts[record.model] <= query.max_recent:
+            whole.recent.append(record)
     whole.slowest = nlargest(query.max_slowest, whole.slowest, key=lambda each: each.age_s)
     return whole
+
+
+def num_held_back(requests: Iterable[EngineRequest]) -> int:
+    """Return how many inputs these requests' calls have yet to submit. A call's newest request knows that best."""
+    backlogs: dict[str, int] = {}
+    for request in requests:
+        if request.call_id:
+            backlogs[request.call_id] = min(request.call_backlog, backlogs.get(request.call_id, request.call_backlog))
+    return sum(backlogs.values())

@@ -124,7 +124,7 @@ def test_a_chat_shows_its_route_and_its_hand_off_on_the_timeline(page, watched):
     ask(page, "What is the capital of France?", temperature=0, max_tokens=12)
     route = page.wait_for(".route")
     assert "Paris" in page.wait_for(".answer")
-    assert route.startswith("prefill-0 → hand-off") and "→ decode-0\n" in route
+    assert route.startswith("prompt on prefill-0 → hand-off") and "→ answer on decode-0\n" in route
 
     page.one(".route button").send_keys(Keys.ENTER)
     page.wait_for("#selected", "finished")
@@ -133,7 +133,7 @@ def test_a_chat_shows_its_route_and_its_hand_off_on_the_timeline(page, watched):
     prefill = page.one("[data-lane=prefill-0] .prefill:not(.faint)").rect
     handoff, decode = (page.one(f"[data-lane=decode-0] .{kind}:not(.faint)").rect for kind in ("handoff", "decode"))
     assert prefill["x"] < handoff["x"] <= decode["x"] and prefill["y"] < handoff["y"] == decode["y"]
-    assert "within the objective" in page.wait_for("#latency", "Median")
+    assert "within the objective" in page.wait_for("#latency", "Objectives met by")
 
 
 def test_html_in_an_answer_a_question_or_a_models_name_stays_text(page, watched):
@@ -151,6 +151,9 @@ def test_an_image_can_be_added_only_where_the_model_takes_one(page, watched, tmp
     assert page.texts("#attach") == []
     page.one("#chat-model").send_keys(Keys.DOWN)
     page.wait_for("#attach")
+    (tmp_path / "broken.png").write_text("no image")
+    page.one("#image-file").send_keys(str(tmp_path / "broken.png"))
+    page.wait_for("#chat-error", "broken.png was not added")
     page.one("#image-file").send_keys(str(tmp_path / "picture.png"))
     page.wait_for("#attached li")
     ask(page, "What is it?", max_tokens=4)
@@ -183,7 +186,11 @@ def test_a_narrow_dark_window_needs_no_scrolling_sideways_and_a_keyboard_reaches
         focused.send_keys(Keys.SPACE)
         shown = page.wait_for("#selected", "running")
         wait_until(lambda: page.texts("#selected") != [shown])
-        assert page.switch_to.active_element == focused
+        focused.send_keys(Keys.SPACE)
+    with http_client(watched.http_url, headers={"authorization": "Bearer blue-key"}) as http:
+        newest = http.post("/v1/completions", json={"prompt": [[5]] * 70, "max_tokens": 1}).json()["id"]
+    page.wait_for("#requests", newest[5:13])
+    assert page.switch_to.active_element == focused
     assert page.execute_script("return document.documentElement.scrollWidth") <= 360
 
 
@@ -222,7 +229,7 @@ def test_requests_are_listed_and_cancelled_whichever_frontend_has_them(watched, 
         assert sorted(watched.call("cancel", "--tenant", "red").stdout.split()[1::2]) == sorted([second[5:], third[5:]])
         assert {each.result()["error"]["code"] for each in (second_end, third_end)} == {"cancelled"}
     wait_until(lambda: not any(worker["blocks_held"] for worker in watched.status()["workers"]))
-    assert "cancelled by an operator" in watched.call("logs", "--request", first).stdout
+    assert "cancelled by an operator" in watched.call("logs", "--request", first[5:13]).stdout
     assert "on prefill-0, handoff" in run_examples("docs/monitoring.md", tmp_path, env=watched.env)
 
 
@@ -279,3 +286,4 @@ def test_the_page_says_when_the_cluster_is_gone(page, watched):
     assert "What you see is from" in page.wait_for("#problem")
     ask(page, "Hello?")
     page.wait_for(".turn .error", "connection to the cluster broke")
+    assert page.one("#prompt").get_property("value") == "Hello?"

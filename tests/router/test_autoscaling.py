@@ -140,6 +140,10 @@ FULL = PoolLoad(1, 1, 0.1, 1, 0)
         (measured((1, 1), 0.2, decode=FULL, queued=5), "decode"),
         (measured((1, 1), 0.2, queued=5, store_leased=0.9), "store"),
         (measured((1, 1), prefill=PoolLoad(1, 1, 0.05, 0, 0)), None),  # it decodes one stream
+        (measured((1, 1), prefill=PoolLoad(1, 1, 0.6, 1, 0, streaming=0.9), decode=FULL, queued=27), "decode"),
+        (measured((1, 1), prefill=PoolLoad(1, 1, 0.6, 1, 3, streaming=0.6), decode=FULL, queued=27), "prefill"),
+        (measured((1, 1), prefill=PoolLoad(1, 0.3, 0.3, 0.4, 3)), "prefill"),  # a burst has just come
+        (measured((1, 1), prefill=PoolLoad(1, 0.98, 0.3, 0.1, 0.6), decode=PoolLoad(0, 0, 0, 0, 0)), "prefill"),
     ],
 )
 def test_the_bottleneck(recent, part):
@@ -164,6 +168,14 @@ def test_the_window_holds_only_the_last_seconds():
     recent = window.read(workers, 0, 0)
     assert (recent.first_token_p90_s, recent.token_gap_mean_s) == (None, pytest.approx(0.5))
     assert (recent.prefill.busy, recent.decode) == (0, PoolLoad(2, busy=0.25, load=0.2, full=0.375, backlog_s=0))
+
+
+def test_the_window_tells_how_much_of_a_pools_load_is_streams():
+    window = Window(meters := Meters(), slots=4, blocks=100)
+    window.tick(0)
+    meters.stepped("prefill", 1.0, prompts_s=0.1, streams_s=0.3)
+    window.tick(1)
+    assert window.read([WorkerLoad("prefill", 1, 4, 100)], 0, 0).prefill.streaming == 0.75
 
 
 def test_each_workers_pool_is_as_full_as_its_own_size_says():

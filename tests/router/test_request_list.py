@@ -1,6 +1,7 @@
 """Who may list and cancel which requests, and what each API's client is told. Real workers, behind two frontends."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -11,6 +12,7 @@ from clusterctl.launch.state import Endpoint
 from clusterctl.sdk.admin_client import AdminClient
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import call_cli
+from tests.support.embedding_models import embedding_checkpoint
 from tests.support.frontends import running_frontends
 from tests.support.local_cluster import LocalCluster, wait_until
 
@@ -116,6 +118,28 @@ def test_a_calls_id_cancels_all_its_prompts_in_every_api(local, frontends, path,
         assert (response.result().status_code, "an operator cancelled" in response.result().text) == (499, True)
 
 
+def test_a_call_is_also_named_by_one_of_its_prompts_by_the_start_of_its_id_or_by_its_own_label(local, frontends):
+    def send(label, path="/v1/chat/completions"):
+        headers = {"authorization": "Bearer blue-key", "x-request-id": label}
+        return clients.submit(frontends[0].http.post, path, json=BODIES[path], headers=headers)
+
+    def cancel(name, key="admin-key"):
+        return sorted(as_holder(frontends[1], key, "cancel", name)["ids"])
+
+    with queue_held(local) as clients:
+        responses = [send("twice"), send("twice"), send("once"), send("pair", "/v1/completions")]
+        ids = {}
+        for each in queued(frontends[1], "blue-key", 5):
+            ids.setdefault(each["label"], []).append(each["id"])
+        with pytest.raises(RequestError, match="'twice' stands for 2 calls"):
+            cancel("twice")
+        assert cancel("once", "red-key") == cancel(ids["once"][0][:7]) == []
+        assert cancel("once") == ids["once"]
+        assert cancel(ids["twice"][0][:8]) == ids["twice"][:1]
+        assert cancel(ids["pair"][0][:24] + "-1027") == sorted(ids["pair"])
+    assert sorted(each.result().status_code for each in responses) == [200, 499, 499, 499]
+
+
 def test_without_api_keys_anyone_may_list_but_a_cancel_needs_the_admin_key(local, frontends):
     served = frontends[2]
     with queue_held(local) as clients, Client(address(served)) as client:
@@ -123,6 +147,8 @@ def test_without_api_keys_anyone_may_list_but_a_cancel_needs_the_admin_key(local
         [request] = queued(served, None, 1)
         with pytest.raises(RequestError, match="needs the admin key"):
             as_holder(served, None, "cancel", request["id"])
+        with pytest.raises(RequestError, match="no tenants"):
+            as_holder(served, "admin-key", "requests", "blue")
         call_cli("cancel", request["id"], "--address", address(served), env={"CLUSTERCTL_ADMIN_KEY": "admin-key"})
         assert reply.exception().code == "cancelled"  # The client does not send it again.
 
@@ -146,6 +172,20 @@ def test_the_stages_of_an_ended_request_are_the_times_of_its_route(frontends):
     assert record["workers"] == [choice["route"]["prefill_worker"], choice["route"]["decode_worker"]]
     assert record["stages"][1]["end_s"] == pytest.approx(record["ttft_s"], abs=1e-3)
     assert (record["prompt_tokens"], record["output_tokens"]) == (answer["usage"]["prompt_tokens"], 4)
+
+
+def test_the_inputs_that_a_large_call_holds_back_are_counted_and_a_gateway_sees_them_wait():
+    with (
+        LocalCluster(embedding_checkpoint(), decode=0, stores=("file",), max_num_seqs=16) as cluster,
+        running_frontends(cluster.config, cluster.router, cluster.loop) as served,
+    ):
+        with queue_held(cluster) as clients:
+            response = clients.submit(served.http.post, "/v1/embeddings", json={"input": ["Hello"] * 50})
+            queued(served, None, 16)
+            assert as_holder(served, None, "requests")["held_back_inputs"] == 34
+            assert "have 34 more inputs" in call_cli("requests", "--address", address(served)).stdout
+            assert re.search(r"^vllm:num_requests_waiting{.*} 50\.0$", served.http.get("/metrics").text, re.MULTILINE)
+        assert len(response.result().json()["data"]) == 50
 
 
 @pytest.mark.parametrize("arguments", [(), ("some-id", "--tenant", "blue"), ("",)])

@@ -39,9 +39,9 @@ def test_no_counter_or_meter_is_left_out_of_the_sum(tmp_path):
                 meter.add(step)
             elif isinstance(meter, Counter):
                 meter["label"] += step
-            else:
-                assert field.name in ("steps", "fastest_step_s")
-        meters.stepped("prefill", 0.5)
+            elif field.name not in ("steps", "fastest_step_s"):
+                setattr(meters, field.name, meter + step)
+        meters.stepped("prefill", 0.5, 0.25, 0.125)
 
     expected = Counters(), Meters()
     for name in ("front-0", "front-1"):

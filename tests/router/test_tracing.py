@@ -15,7 +15,9 @@ from tests.support.frontends import running_frontends
 from tests.support.local_cluster import LocalCluster, wait_until
 from tests.support.otlp import otlp_receiver
 
-ENDPOINT = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:4318"}
+URL, PROTOCOL = "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_PROTOCOL"
+HTTP, GRPC = "otlp_proto_http", "otlp_proto_grpc"
+ENDPOINT = {URL: "http://127.0.0.1:4318"}
 CHAT = {"messages": [{"role": "user", "content": "zebra"}], "max_tokens": 3}
 PARENT = "00f067aa0ba902b7"
 
@@ -26,27 +28,54 @@ PARENT = "00f067aa0ba902b7"
         ({}, ()),
         ({"OTEL_SERVICE_NAME": "llm", "OTEL_EXPORTER_OTLP_ENDPOINT": " "}, ()),
         ({"OTEL_EXPORTER_OTLP_METRICS_ENDPOINT": "http://127.0.0.1:4318"}, ()),
-        (ENDPOINT, ("otlp_proto_http",)),
-        ({"OTEL_TRACES_EXPORTER": "otlp"}, ("otlp_proto_http",)),
-        (ENDPOINT | {"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}, ("otlp_proto_grpc",)),
-        (
-            ENDPOINT | {"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc", "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"},
-            ("otlp_proto_http",),
-        ),
-        (ENDPOINT | {"OTEL_TRACES_EXPORTER": "console, OTLP"}, ("console", "otlp_proto_http")),
-        (ENDPOINT | {"OTEL_TRACES_EXPORTER": "none"}, ()),
+        (ENDPOINT | {"OTEL_TRACES_EXPORTER": "none", "OTEL_PROPAGATORS": "b3"}, ()),
         (ENDPOINT | {"OTEL_SDK_DISABLED": "True"}, ()),
+        (ENDPOINT, (HTTP,)),
+        ({"OTEL_TRACES_EXPORTER": "otlp"}, (HTTP,)),
+        (ENDPOINT | {PROTOCOL: "grpc"}, (GRPC,)),
+        (ENDPOINT | {PROTOCOL: "grpc", "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"}, (HTTP,)),
+        ({URL: "http://127.0.0.1:4317"}, (GRPC,)),
+        ({URL: "http://127.0.0.1:4317", PROTOCOL: "http/protobuf"}, (HTTP,)),
+        (
+            ENDPOINT | {"OTEL_TRACES_EXPORTER": "console, OTLP", "OTEL_TRACES_SAMPLER": "traceidratio"},
+            ("console", HTTP),
+        ),
     ],
 )
 def test_tracing_is_on_only_where_the_variables_ask_for_it(environment, exporters):
-    assert trace_exporters(environment) == exporters
+    assert tuple(exporter.name for exporter in trace_exporters(environment)) == exporters
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json"), ("OTEL_TRACES_EXPORTER", "x")]
+    ("environment", "description"),
+    [
+        ({URL: "https://me:secret@otel.example/base/"}, "https://otel.example/base/v1/traces"),
+        ({"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": "http://[::1]:9/in?key=secret"} | ENDPOINT, "http://[::1]:9/in"),
+        ({"OTEL_TRACES_EXPORTER": "otlp"}, "http://localhost:4318/v1/traces"),
+        ({"OTEL_TRACES_EXPORTER": "otlp", PROTOCOL: "grpc"}, "localhost:4317 over gRPC, without TLS"),
+        ({URL: "http://otel:4317"}, "otel:4317 over gRPC, without TLS"),
+        ({URL: "otel:4317"}, "otel:4317 over gRPC, with TLS"),
+        ({URL: "otel:4317", "OTEL_EXPORTER_OTLP_INSECURE": "true"}, "otel:4317 over gRPC, without TLS"),
+    ],
 )
-def test_a_value_that_cannot_work_is_refused_by_name(name, value):
-    with pytest.raises(StartError, match=f"{name}.*'{value}'"):
+def test_the_user_is_told_where_the_traces_go(environment, description):
+    assert [exporter.description for exporter in trace_exporters(environment)] == [description]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        (PROTOCOL, "http/json", "'http/json'"),
+        ("OTEL_TRACES_EXPORTER", "zipkin", "'zipkin'"),
+        ("OTEL_PROPAGATORS", "tracecontext,b3", "'b3'"),
+        ("OTEL_TRACES_SAMPLER", "ratio", "'ratio'.*traceidratio"),
+        (URL, "127.0.0.1:4318", "must begin with http://"),
+        (URL, "http://127.0.0.1:4318/v1/traces", "must not end with"),
+        (URL, "http://127.0.0.1:port", "is not a URL"),
+    ],
+)
+def test_a_value_that_cannot_work_is_refused_by_name(name, value, cause):
+    with pytest.raises(StartError, match=f"{name}.*{cause}"):
         trace_exporters(ENDPOINT | {name: value})
 
 
@@ -65,12 +94,11 @@ def receiver():
 @contextmanager
 def traced_frontends(local, url, **variables):
     environment = {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_BSP_SCHEDULE_DELAY": "20"} | variables
+    exporters = tuple(exporter.class_path for exporter in trace_exporters(environment))
     with pytest.MonkeyPatch.context() as patch:
         for name, value in environment.items():
             patch.setenv(name, value)
-        with running_frontends(
-            local.config, local.router, local.loop, trace_exporters=trace_exporters(environment)
-        ) as served:
+        with running_frontends(local.config, local.router, local.loop, trace_exporters=exporters) as served:
             yield served
 
 

@@ -24,14 +24,16 @@ class ListRequestsRequest(_message.Message):
     def __init__(self, tenant: _Optional[str] = ...) -> None: ...
 
 class ListRequestsResponse(_message.Message):
-    __slots__ = ("requests", "slowest", "silent_frontends")
+    __slots__ = ("requests", "slowest", "silent_frontends", "held_back_inputs")
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     SLOWEST_FIELD_NUMBER: _ClassVar[int]
     SILENT_FRONTENDS_FIELD_NUMBER: _ClassVar[int]
+    HELD_BACK_INPUTS_FIELD_NUMBER: _ClassVar[int]
     requests: _containers.RepeatedCompositeFieldContainer[RequestInfo]
     slowest: _containers.RepeatedCompositeFieldContainer[RequestInfo]
     silent_frontends: int
-    def __init__(self, requests: _Optional[_Iterable[_Union[RequestInfo, _Mapping]]] = ..., slowest: _Optional[_Iterable[_Union[RequestInfo, _Mapping]]] = ..., silent_frontends: _Optional[int] = ...) -> None: ...
+    held_back_inputs: int
+    def __init__(self, requests: _Optional[_Iterable[_Union[RequestInfo, _Mapping]]] = ..., slowest: _Optional[_Iterable[_Union[RequestInfo, _Mapping]]] = ..., silent_frontends: _Optional[int] = ..., held_back_inputs: _Optional[int] = ...) -> None: ...
 
 class RequestInfo(_message.Message):
     __slots__ = ("id", "label", "tenant", "model", "state", "error", "workers", "prompt_tokens", "cached_tokens", "output_tokens", "arrived_at", "age_s", "ttft_s", "tpot_s", "itl_s", "met_objectives", "stages")

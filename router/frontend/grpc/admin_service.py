@@ -19,11 +19,8 @@ from router.frontend.grpc.prefixes import stable_prefix
 from router.frontend.grpc.requests import read_prompt
 from router.frontend.models import Models
 from router.frontend.overview import Overview
-from router.stats.requests import RequestList, RequestQuery
+from router.stats.requests import MAX_LISTED, NUM_SLOWEST, RequestList, RequestQuery
 from worker_link.rpc import CallError, Result, RpcCall
-
-MAX_LISTED = 10_000
-NUM_SLOWEST = 10
 
 
 class AdminService(AdminServicer):
@@ -180,4 +177,9 @@ class AdminService(AdminServicer):
 
 def _requests_response(listed: RequestList) -> pb.ListRequestsResponse:
     active, slowest = msgspec.to_builtins(listed.active), msgspec.to_builtins(listed.slowest)
-    return pb.ListRequestsResponse(requests=active, slowest=slowest, silent_frontends=listed.silent_frontends)
+    return pb.ListRequestsResponse(
+        requests=active,
+        slowest=slowest,
+        silent_frontends=listed.silent_frontends,
+        held_back_inputs=listed.num_held_back,
+    )

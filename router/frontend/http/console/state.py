@@ -7,9 +7,9 @@ from typing import Any
 from router.catalog import Catalog
 from router.frontend.access import Caller
 from router.frontend.overview import Overview
-from router.stats.requests import RequestQuery
+from router.stats.requests import NUM_SLOWEST, RequestQuery
 
-SHOWN_REQUESTS = RequestQuery(tenant=None, max_active=64, max_recent=64, max_slowest=0)
+SHOWN_REQUESTS = RequestQuery(tenant=None, max_active=64, max_recent=64, max_slowest=NUM_SLOWEST)
 WORKER_FIELDS = ("id", "model", "role", "works_as", "state", "running", "waiting", "blocks_held", "blocks_total")
 
 
@@ -28,6 +28,7 @@ async def console_state(overview: Overview, catalog: Catalog, caller: Caller) ->
             shown |= {key: model[key] for key in ("name", "state", "task")}
             if sees_all:
                 shown |= {key: model[key] for key in ("queued", "recent", "bottleneck")}
+                shown |= {key: model["objectives"][key] for key in ("met", "missed")}
                 shown["max_num_seqs"] = deployment.config.max_num_seqs
             models.append(shown)
     return {

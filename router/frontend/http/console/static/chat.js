@@ -50,7 +50,10 @@ export function setChatModels(models) {
   const latest = chatting.flatMap((model) => model.names.map((name) => [name, model.max_images]));
   if (maxImages.size && JSON.stringify(latest) === JSON.stringify([...maxImages])) return;
   maxImages = new Map(latest);
-  render(byId("chat-model"), latest.map(([name]) => h("option", { key: name, value: name }, name)));
+  render(
+    byId("chat-model"),
+    latest.map(([name]) => h("option", { key: name, value: name }, name)),
+  );
   draw();
 }
 
@@ -64,18 +67,18 @@ export function resetChat() {
 async function attach(files) {
   render(byId("chat-error"));
   for (const file of [...files]) {
-    const problem = whyNotAttach(file);
+    const problem = await whyNotAttach(file);
     if (problem) render(byId("chat-error"), `${file.name} was not added: ${problem}.`);
     else attached.push({ name: file.name, url: await dataUrl(file) });
   }
   draw();
 }
 
-function whyNotAttach(file) {
+async function whyNotAttach(file) {
   const limit = maxImages.get(byId("chat-model").value);
   if (!limit) return "this model takes no images";
-  if (!file.type.startsWith("image/")) return "it is no image";
   if (file.size > MAX_IMAGE_BYTES) return `it is larger than ${size(MAX_IMAGE_BYTES)}`;
+  if (!(await createImageBitmap(file).catch(() => null))) return "it is not an image that can be read";
   return attached.length >= limit ? `this model takes ${plural(limit, "image")} at most` : null;
 }
 
@@ -112,16 +115,27 @@ async function send(onChange) {
       drawSoon();
     }
   } catch (error) {
-    if (answering.signal.aborted) turn.problem = "Stopped.";
-    else turn.problem = error instanceof ApiError ? `Failed: ${error.message}.` : "The connection to the cluster broke.";
+    turn.problem = answering.signal.aborted ? "Stopped." : explain(error, messages.length > 1);
+    if (!answering.signal.aborted && !turn.text) byId("prompt").value ||= turn.question; // Enter then tries again.
   }
   answering = null;
   draw();
   onChange();
 }
 
+function explain(error, hasHistory) {
+  if (!(error instanceof ApiError)) return "The connection to the cluster broke.";
+  const isFull = error.code === "context_length_exceeded" && hasHistory;
+  return isFull
+    ? "The conversation no longer fits the model's context. Start a new chat."
+    : `Failed: ${error.message}.`;
+}
+
 function messagesOf({ question, images, text }) {
-  const parts = [...images.map(({ url }) => ({ type: "image_url", image_url: { url } })), { type: "text", text: question }];
+  const parts = [
+    ...images.map(({ url }) => ({ type: "image_url", image_url: { url } })),
+    { type: "text", text: question },
+  ];
   return [
     { role: "user", content: images.length ? parts : question },
     { role: "assistant", content: text },
@@ -150,7 +164,12 @@ function draw() {
 const thumbnail = ({ name, url }) => h("img", { src: url, alt: name });
 
 function attachmentView(image, place) {
-  return h("li", {}, thumbnail(image), h("button", { type: "button", value: place, "aria-label": `Remove ${image.name}` }, "×"));
+  return h(
+    "li",
+    {},
+    thumbnail(image),
+    h("button", { type: "button", value: place, "aria-label": `Remove ${image.name}` }, "×"),
+  );
 }
 
 function turnView(turn) {
@@ -169,16 +188,18 @@ function turnView(turn) {
 function routeView({ id, route, usage, ttft_s }) {
   const step = (kind, text) => h("span.step", { class: kind }, text);
   const path = [
-    step("prefill", route.prefill_worker),
+    step("prefill", `prompt on ${route.prefill_worker}`),
     route.disaggregated && [" → ", step("handoff", `hand-off ${time(route.handoff_ms / 1e3)}`)],
     " → ",
-    step("decode", route.decode_worker),
+    step("decode", `answer on ${route.decode_worker}`),
   ];
   const facts = [
     `TTFT ${time(ttft_s)}`,
-    usage && `${count(usage.prompt_tokens)} tokens in (${count(route.cached_tokens)} cached), ${count(usage.completion_tokens)} out`,
+    usage &&
+      `${count(usage.prompt_tokens)} tokens in (${count(route.cached_tokens)} cached), ${count(usage.completion_tokens)} out`,
     route.transferred_bytes > 0 && `${size(route.transferred_bytes)} of KV moved`,
-    route.image_workers.length > 0 && `${plural(route.image_workers.length, "image")} encoded on ${[...new Set(route.image_workers)].join(", ")}`,
+    route.image_workers.length > 0 &&
+      `${plural(route.image_workers.length, "image")} encoded on ${[...new Set(route.image_workers)].join(", ")}`,
   ];
   return h(
     "div.route",

@@ -61,7 +61,13 @@ export const empty = (text) => h("p.empty", {}, text);
 export function table(label, titles, rows) {
   const align = (column) => ({ class: titles[column].startsWith(">") ? "number" : null });
   const head = titles.map((title, column) => h("th", { scope: "col", ...align(column) }, title.replace(">", "")));
-  const body = rows.map(({ cells, ...row }) => h("tr", row, cells.map((cell, column) => h("td", align(column), cell))));
+  const body = rows.map(({ cells, ...row }) =>
+    h(
+      "tr",
+      row,
+      cells.map((cell, column) => h("td", align(column), cell)),
+    ),
+  );
   const whole = h("table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, body));
   return h("div.scroll", { key: "table", tabindex: 0, role: "group", "aria-label": label }, whole);
 }

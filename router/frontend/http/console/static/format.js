@@ -6,7 +6,11 @@ export const count = (value) => numbers.format(value);
 
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
-export const share = (value) => (value === null ? "–" : `${Math.round(value * 100)}%`);
+export const share = (value) => {
+  if (value === null) return "–";
+  const rounded = Math.round(value * 100);
+  return `${rounded === 100 && value < 1 ? 99 : rounded}%`; // "100%" must mean all.
+};
 
 /** A length in CSS, which is never outside its container. */
 export const percent = (value) => `${(Math.min(Math.max(value, 0), 1) * 100).toFixed(2)}%`;

@@ -1,7 +1,7 @@
 // The latency of each recent request, against its model's objectives.
 
 import { empty, h, heading } from "./dom.js";
-import { count, percent, time } from "./format.js";
+import { count, percent, plural, share, time } from "./format.js";
 
 const MEASURES = {
   ttft_s: ["TTFT", "time to the first token"],
@@ -9,16 +9,32 @@ const MEASURES = {
   tpot_s: ["TPOT", "mean gap between tokens"],
 };
 
-export function latencyPanel({ models, requests }) {
+export function latencyPanel({ models, requests, tenants }) {
   const sections = models.map((model) => {
     const ended = requests.recent.filter((request) => request.model === model.name).toReversed();
     if (!ended.length && models.length > 1) return null;
     const measures = model.task === "generate" ? ["ttft_s", "itl_s", model.objectives.tpot_s && "tpot_s"] : ["ttft_s"];
     const charts = measures.filter(Boolean).map((measure) => chart(measure, model.objectives[measure], ended));
-    return h("div", { key: model.name }, models.length > 1 && h("h3", {}, model.name), h("div.charts", {}, charts));
+    const title = models.length > 1 && h("h3", {}, model.name);
+    return h(
+      "div",
+      { key: model.name },
+      title,
+      h("div.charts", {}, charts),
+      "met" in model && verdicts(model, model.recent.met_share),
+    );
   });
   const note = h("span.muted", {}, "one column for each recent request");
-  return [heading("Latency", note), sections.some(Boolean) ? sections : empty("No request has ended lately.")];
+  const own = !models.some((model) => "met" in model) && tenants.map((tenant) => verdicts(tenant, null));
+  return [heading("Latency", note), sections.some(Boolean) ? sections : empty("No request has ended lately."), own];
+}
+
+/** The charts have only the requests that got an answer, so this line counts the others too. */
+function verdicts({ met, missed }, recentShare) {
+  if (!met && !missed) return null;
+  const lately = recentShare === null ? "" : `, and by ${share(recentShare)} in the last 10 s`;
+  const figures = `Objectives met by ${share(met / (met + missed))} of ${plural(met + missed, "request")} since the start${lately}.`;
+  return h("p.verdicts", {}, h("strong", {}, figures), missed > 0 && " A refusal or a failure is a miss too.");
 }
 
 function chart(measure, objective, requests) {
@@ -48,7 +64,8 @@ function chart(measure, objective, requests) {
 function summary(times, objective) {
   const goal = objective ? `the objective of ${time(objective)}` : null;
   if (!times.length) return `Nothing timed yet${goal ? ` against ${goal}` : ""}.`;
-  const figures = `Median ${time(times[Math.floor(times.length / 2)])}, worst ${time(times.at(-1))}.`;
+  const median = (times[Math.floor((times.length - 1) / 2)] + times[Math.floor(times.length / 2)]) / 2;
+  const figures = `Median ${time(median)}, worst ${time(times.at(-1))}.`;
   const within = times.filter((each) => each <= objective).length;
   return `${figures} ${goal ? `${count(within)} of ${count(times.length)} within ${goal}.` : "There is no objective."}`;
 }

@@ -15,7 +15,9 @@ const TIMEOUT_MS = 8000;
 
 let state = null;
 let selectedId = null;
+let kept = [];
 let isPaused = false;
+let showsSlowest = false;
 let timer = 0;
 let lastPoll = 0; // The answer to any earlier poll is dropped.
 
@@ -40,21 +42,29 @@ function show(latest) {
   setProblem(faults.length ? `Degraded: ${faults.join("; ")}.` : "");
   render(byId("caller"), caller.has_key && (caller.is_admin ? "Admin key" : `Key of ${caller.name ?? "no name"}`));
   byId("change-key").hidden = !caller.has_key;
-  document.querySelector("main").hidden = false;
+  const main = document.querySelector("main");
+  const isSignedInNow = main.hidden && caller.has_key;
+  main.hidden = false;
+  if (isSignedInNow) main.focus({ preventScroll: true }); // The form that had the focus is gone.
   document.body.classList.remove("stale");
   setChatModels(state.models);
   draw();
 }
 
+const isLive = () => !isPaused && !document.body.classList.contains("stale");
+
 function draw() {
-  const { active, recent } = state.requests;
-  // A request may end between the two lists' being made. The newest comes first.
-  const requests = [...new Map([...active, ...recent].map((request) => [request.id, request])).values()];
-  requests.sort((a, b) => b.arrived_at - a.arrived_at);
+  const { active, recent, slowest } = state.requests;
+  const latest = [...active, ...recent];
+  // The request that is chosen, or that has the focus, stays in view however many others come.
+  const wanted = [selectedId, document.activeElement?.closest("#requests [data-request]")?.dataset.request];
+  const known = [...latest, ...slowest, ...kept];
+  kept = [...new Set(wanted.map((id) => known.find((request) => request.id === id)))].filter(Boolean);
+  const selected = kept.find((request) => request.id === selectedId);
   render(byId("pools"), poolsPanel(state));
-  render(byId("timeline"), timelinePanel(state, requests, selectedId));
+  render(byId("timeline"), timelinePanel(state, latest, selected, isLive()));
   render(byId("latency"), latencyPanel(state));
-  render(byId("requests"), requestsPanel(state, requests, selectedId));
+  render(byId("requests"), requestsPanel(state, { showsSlowest, kept, selected }));
   render(byId("usage"), usagePanel(state));
 }
 
@@ -63,12 +73,13 @@ function showDisconnected(error) {
   setConnection("Disconnected", "bad");
   setProblem(`${cause} ${state ? `What you see is from ${clock(state.now)}. ` : ""}The page keeps trying.`);
   document.body.classList.add("stale");
+  if (state) draw();
 }
 
 function askForKey(error) {
   forgetKey();
   resetChat();
-  state = selectedId = null;
+  [state, selectedId, kept, byId("prompt").value] = [null, null, [], ""];
   lastPoll++;
   for (const panel of byId("figures").children) render(panel);
   document.querySelector("main").hidden = byId("change-key").hidden = true;
@@ -92,8 +103,9 @@ function setProblem(text) {
 
 function setPaused(paused) {
   isPaused = paused;
-  byId("pause").setAttribute("aria-pressed", paused);
-  if (paused) setConnection("Paused", "warning");
+  render(byId("pause"), paused ? "Resume" : "Pause");
+  if (paused) setConnection(state ? `Paused at ${clock(state.now)}` : "Paused", "warning");
+  if (state) draw();
   poll();
 }
 
@@ -110,6 +122,10 @@ byId("change-key").addEventListener("click", () => askForKey(""));
 byId("pause").addEventListener("click", () => setPaused(!isPaused));
 document.addEventListener("visibilitychange", poll);
 document.addEventListener("click", (event) => {
+  if (event.target.matches("[data-order]")) {
+    showsSlowest = event.target.dataset.order === "Slowest";
+    draw();
+  }
   const id = event.target.closest("[data-request]")?.dataset.request;
   if (!id) return;
   const isFromChat = Boolean(event.target.closest("#chat"));

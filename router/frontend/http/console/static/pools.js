@@ -13,7 +13,11 @@ export function poolsPanel({ models, cluster }) {
   const sections = models.map((model) => {
     const workers = cluster.workers.filter((worker) => worker.model === model.name);
     const roles = model.task === "generate" ? ["prefill", "decode"] : ["prefill"];
-    const pools = h("div.pools", {}, roles.map((role) => pool(role, model, workers)));
+    const pools = h(
+      "div.pools",
+      {},
+      roles.map((role) => pool(role, model, workers)),
+    );
     const sentence = h("p.bottleneck", {}, bottleneck(model));
     return h("div.model", { key: model.name }, title(model), sentence, model.state !== "sleeping" && pools);
   });
@@ -71,7 +75,8 @@ function workerRow(worker, model) {
 function caches({ stores, counters }) {
   const total = counters.prompt_tokens;
   const onWorkers = counters.cached_tokens - stores.reduce((sum, store) => sum + store.hit_tokens, 0);
-  const hits = (tokens) => meter("Hits", total && tokens / total, total ? `${share(tokens / total)} of tokens` : "no prompts yet");
+  const hits = (tokens) =>
+    meter("Hits", total && tokens / total, total ? `${share(tokens / total)} of tokens` : "no prompts yet");
   const tiers = stores.map((store) => {
     const used = store.leased_bytes + store.cached_bytes + store.pinned_bytes;
     const state = store.state !== "ready" && h("span.chip.bad", {}, store.state);
@@ -89,7 +94,12 @@ function caches({ stores, counters }) {
     "div.pool.handoff",
     { key: "stores" },
     h("h3", {}, "KV stores ", h("span.muted", {}, job)),
-    h("div.pools", {}, tiers, h("div.worker", {}, h("p", {}, h("strong", {}, "The workers' own caches")), hits(onWorkers))),
+    h(
+      "div.pools",
+      {},
+      tiers,
+      h("div.worker", {}, h("p", {}, h("strong", {}, "The workers' own caches")), hits(onWorkers)),
+    ),
   );
 }
 

@@ -8,29 +8,44 @@ const WAITING = "Waiting";
 const MAX_LANE_PX = 96;
 const MAX_ROW_PX = 16;
 
-export function timelinePanel(state, requests, selectedId) {
-  const legend = Object.entries(STAGE_NAMES).map(([kind, name]) => h("li", {}, h("span.swatch", { class: kind }), name));
+export function timelinePanel(state, requests, selected, isLive) {
+  const legend = Object.entries(STAGE_NAMES).map(([kind, name]) =>
+    h("li", {}, h("span.swatch", { class: kind }), name),
+  );
   const title = heading("Timeline", h("ul.legend", {}, legend));
-  if (!requests.length) return [title, empty("No request in the last 15 minutes. Ask something in the chat.")];
-  const selected = requests.find((request) => request.id === selectedId);
+  if (!requests.length) return [title, empty("No recent request. Ask something in the chat.")];
   const burst = latestBurst(requests, selected);
-  const isLive = burst.requests.some((request) => request.stages.some((stage) => stage.end_s === null));
-  const lanes = [...barsByLane(state, burst)].map(([name, bars]) => lane(name, bars, burst, selected));
+  const endsNow = isLive && burst.requests.some((request) => request.stages.some((stage) => stage.end_s === null));
+  const lanes = barsByLane(state, burst).map((bars) => lane(bars, state.models.length > 1, burst, selected));
   const span = time(burst.end - burst.start);
-  const axis = [`${span} earlier`, isLive ? "now" : clock(burst.end)].map((text) => h("span", {}, text));
+  const axis = [`${span} earlier`, endsNow ? "now" : clock(burst.end)].map((text) => h("span", {}, text));
   const label = `${count(burst.requests.length)} requests over ${span}. The table of requests has the same stages as text.`;
   return [
     title,
     h("div.lanes", { role: "img", "aria-label": label }, lanes),
     h("p.axis.muted", {}, axis),
-    selected ? details(selected) : h("p.muted", {}, "Choose a bar, or a request in the table, to see where its time went."),
+    selected ? details(selected) : h("p.muted", {}, hint(state, burst)),
+  ];
+}
+
+function hint({ requests: { active, num_active } }, burst) {
+  const stages = burst.requests.flatMap((request) => request.stages.map((stage) => stage.kind));
+  const staysLocal = stages.includes("decode") && !stages.includes("handoff");
+  return [
+    num_active > active.length && `Of the ${count(num_active)} requests under way, ${count(active.length)} are drawn. `,
+    "Choose a bar, or a request in the table, to see where its time went.",
+    staysLocal && [
+      " None of these was handed off: by default, a prompt goes to the prefill pool only if it would delay running streams. ",
+      h("code", {}, "--disaggregate always"),
+      " sends every prompt there.",
+    ],
   ];
 }
 
 /** Return the last run of requests that no silence divides, or the run that has the selected one. */
 function latestBurst(requests, selected) {
   const bursts = [];
-  for (const request of requests.toReversed()) {
+  for (const request of requests.toSorted((a, b) => a.arrived_at - b.arrived_at)) {
     if (!bursts.length || request.arrived_at > bursts.at(-1).end + QUIET_S) {
       bursts.push({ start: request.arrived_at, end: request.arrived_at + 0.001, requests: [] });
     }
@@ -44,16 +59,22 @@ function latestBurst(requests, selected) {
 function barsByLane({ cluster }, burst) {
   const models = new Set(burst.requests.map((request) => request.model));
   const workers = (cluster?.workers ?? []).filter((worker) => models.has(worker.model));
-  const lanes = new Map([WAITING, ...workers.map((worker) => worker.id)].map((name) => [name, []]));
+  const lanes = new Map();
+  const laneOf = (name, model) => {
+    const key = `${name} ${model}`; // A worker's name may pass to another model.
+    if (!lanes.has(key)) lanes.set(key, { key, name, model, bars: [] });
+    return lanes.get(key);
+  };
+  laneOf(WAITING, "");
+  workers.forEach((worker) => laneOf(worker.id, worker.model));
   for (const request of burst.requests) {
     request.stages.forEach((stage, place) => {
-      const name = stage.worker ?? WAITING;
-      if (!lanes.has(name)) lanes.set(name, []);
+      const { bars } = stage.worker ? laneOf(stage.worker, request.model) : laneOf(WAITING, "");
       const [start, end] = [stage.start_s, stage.end_s ?? request.age_s].map((at) => request.arrived_at + at);
-      lanes.get(name).push({ request, stage, start, end, key: `${request.id} ${place}` });
+      bars.push({ request, stage, start, end, key: `${request.id} ${place}` });
     });
   }
-  return lanes;
+  return [...lanes.values()];
 }
 
 /** Give each request the first row of the lane that is free for as long as it is there. */
@@ -72,26 +93,27 @@ function assignRows(bars) {
   return { stays, rows: Math.max(rowEnds.length, 1) };
 }
 
-function lane(name, bars, burst, selected) {
+function lane({ key, name, model, bars }, namesModel, burst, selected) {
   const { stays, rows } = assignRows(bars);
   const rowPx = Math.min(MAX_ROW_PX, Math.max(2, Math.floor(MAX_LANE_PX / rows)));
   const span = burst.end - burst.start;
   const drawn = bars.map(({ request, stage, start, end, key }) =>
     h("span.bar", {
       key,
-      class: `${stage.kind}${selected && request !== selected ? " faint" : ""}`,
+      class: `${stage.kind}${burst.requests.includes(selected) && request !== selected ? " faint" : ""}`,
       title: describeStage(stage, request),
       "data-request": request.id,
       style: {
         left: percent((start - burst.start) / span),
         width: percent((end - start) / span),
         top: `${stays.get(request).row * rowPx}px`,
-        height: `${rowPx - (rowPx > 8 ? 2 : 1)}px`,
+        height: `${rowPx - Math.min(2, Math.floor(rowPx / 4))}px`,
       },
     }),
   );
   const track = h("div.bars", { style: { height: `${rows * rowPx}px` } }, drawn);
-  return h("div.lane", { key: name, "data-lane": name }, h("span", {}, name), track);
+  const label = h("span", {}, name, namesModel && h("span.muted.clipped", { title: model }, model));
+  return h("div.lane", { key, "data-lane": name }, label, track);
 }
 
 const duration = (stage, request) => (stage.end_s ?? request.age_s) - stage.start_s;

@@ -3,7 +3,16 @@
 import { empty, h, heading, table } from "./dom.js";
 import { count, share, time } from "./format.js";
 
-const TITLES = ["Tenant", ">Requests", ">Tokens in", ">Tokens out", ">Refused", ">TTFT p90", ">ITL p90", ">Met objectives"];
+const TITLES = [
+  "Tenant",
+  ">Requests",
+  ">Tokens in",
+  ">Tokens out",
+  ">Refused",
+  ">TTFT p90",
+  ">ITL p90",
+  ">Met objectives",
+];
 
 export function usagePanel({ caller, tenants, cluster }) {
   const title = heading("Usage by tenant", h("span.muted", {}, "since the cluster started"));
@@ -14,12 +23,16 @@ export function usagePanel({ caller, tenants, cluster }) {
     return { key: tenant.name, cells: [tenant.name, ...counts, ...times, share(tenant.met_share)] };
   });
   const titles = rows.length ? TITLES : TITLES.slice(0, 5);
-  if (cluster) {
+  if (cluster && !rows.length) {
     const { requests, prompt_tokens, generated_tokens, refused } = cluster.counters;
-    const cells = ["The whole cluster", ...[requests, prompt_tokens, generated_tokens, refused].map(count), "", "", ""];
-    rows.push({ key: " ", class: "total", cells: cells.slice(0, titles.length) });
+    const cells = ["The whole cluster", ...[requests, prompt_tokens, generated_tokens, refused].map(count)];
+    rows.push({ key: " ", cells });
   }
-  if (!rows.length) return [title, empty(caller.name ? "This key has used nothing yet." : "Only a key with a name is counted by itself.")];
+  if (!rows.length)
+    return [
+      title,
+      empty(caller.name ? "This key has used nothing yet." : "Only a key with a name is counted by itself."),
+    ];
   const note = !caller.has_key && h("p.muted", {}, "The cluster has no API keys, so all its callers are one tenant.");
   return [title, table("Usage by tenant", titles, rows), note];
 }
