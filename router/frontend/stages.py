@@ -48,7 +48,7 @@ class SampleStages:
                 self._begin("migration", route.decode_worker, placed_s, "its client resumed it")
             else:
                 self._begin("prefill", route.prefill_worker, placed_s)
-        if self.current.kind == "prefill" and self._first_token_s < self._ended_s:
+        if self.current.kind == "prefill" and self._first_token_s < self._ended_s and route.decode_worker:
             self._begin("handoff" if route.disaggregated else "decode", route.decode_worker, self._first_token_s)
         if (stage := self.current).kind == "handoff" and (route.handoff_ms or self._num_tokens > 1):
             self._begin("decode", stage.worker, min(stage.start_s + route.handoff_ms / 1e3, now_s))
@@ -63,7 +63,7 @@ class SampleStages:
         for event in route.events[self._num_events :]:
             if event.kind != "recompute" and self.current.kind not in PAUSES:
                 # A stream stops with its last token, which for a worker that hangs is long before anyone knows.
-                paused_s = min(self._last_token_s, now_s) if self.current.kind == "decode" else now_s
+                paused_s = min(self._last_token_s, now_s) if self.current.kind != "handoff" else now_s
                 self._begin(event.kind, None, paused_s, f"{event.worker}: {event.cause}")
         self._num_events = len(route.events)
         if self.current.kind in PAUSES and (self._num_tokens or self._is_resumed):

@@ -63,6 +63,11 @@ def test_a_prompt_that_is_preempted_waits_without_a_worker_and_is_prefilled_agai
     ]
 
 
+def test_a_sample_that_found_no_seat_waits_from_its_first_token_even_if_that_comes_before_its_route():
+    unseated = replace(PLACED, decode_worker=None, events=[RouteEvent("preemption", "d", "there was no room")])
+    assert play((3, None), (3.1, unseated))[1:] == [("prefill", "p", 1, 3), ("preemption", None, 3, 20)]
+
+
 def test_a_stream_that_its_client_resumes_has_no_prefill():
     assert play((1, Route("d", "d", queue_ms=1000)), (2, None), is_resumed=True)[1:] == [
         ("migration", "d", 1, 2),

@@ -20,12 +20,12 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha import reflection_pb2
 
+import router.route
 from clusterctl import Client, RequestError, UsageError
 from clusterctl.sdk.replies import Route
 from llm_engine.spec.errors import ErrorCode, StartError
 from llm_engine.spec.sampling import Output, Token
 from llm_engine.text.limits import MAX_BODY_BYTES
-from router.frontend import generation
 from router.frontend.grpc.calls import STATUS_CODES
 from tests.support.clusters import wait_until
 from tests.support.frontends import scripted_frontends
@@ -76,7 +76,7 @@ def client(served):
 
 
 def test_the_proto_has_every_route_field_and_error():
-    for route in (generation.Route, Route):
+    for route in (router.route.Route, Route):
         assert set(pb.Route.DESCRIPTOR.fields_by_name) == {field.name for field in fields(route)}
     assert set(STATUS_CODES) == set(get_args(ErrorCode))
 
@@ -264,8 +264,9 @@ def test_every_call_checks_its_key():
         for method in (*pb.DESCRIPTOR.services_by_name["Inference"].methods, *admin):
             assert [status(method, key) for key in (None, "use")] == [StatusCode.UNAUTHENTICATED] * 2, method.name
         for method in admin:
-            only_reads = method.name.startswith("Get") or method.name == "ListModels"
-            assert only_reads or status(method, "user") == StatusCode.PERMISSION_DENIED
+            # test_request_list.py shows that the calls on requests reach only the key's own.
+            takes_any_key = method.name.startswith("Get") or method.name.endswith(("ListModels", "Requests"))
+            assert takes_any_key or status(method, "user") == StatusCode.PERMISSION_DENIED
         for key in ("user", "root"):
             with Client(address(served), api_key=key) as client:
                 assert client.model().vocab_size == 49152

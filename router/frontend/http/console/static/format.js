@@ -25,7 +25,7 @@ export function size(bytes) {
   const units = ["B", "KiB", "MiB", "GiB", "TiB"];
   const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), units.length - 1);
   const value = bytes / 1024 ** power;
-  return `${value.toFixed(power && value < 10 ? 1 : 0)} ${units[power]}`;
+  return `${value.toFixed(power && value < 10 ? 1 : 0)}\u00a0${units[power]}`;
 }
 
 const clockFormat = new Intl.DateTimeFormat(undefined, { timeStyle: "medium" });
