@@ -19,7 +19,7 @@ SETTLE_S = 15.0  # Ray's dashboard goes on starting for a while after the cluste
 
 def title(process: psutil.Process) -> str:
     """Name a process by its module or its script, or else by its program."""
-    words = process.cmdline()
+    words = " ".join(process.cmdline()).split()  # A worker's title is one argument, which ends with its model.
     scripts = [word for word in words if word.endswith(".py")]
     return words[words.index("-m") + 1] if "-m" in words else Path((scripts or words)[0]).name[:48]
 

@@ -63,7 +63,7 @@ class DeploymentService:
         """Take settings that differ only in what the running workers do not depend on."""
         targets = usable_targets(settings.autoscaling, bool(self.config.pooling))
         self.settings = self.pools.settings = replace(settings, autoscaling=targets)
-        self.autoscaler = targets and Autoscaler(targets, self.pools, self._recent, self._note)
+        self.autoscaler = Autoscaler(targets, self.pools, self._recent, self._note) if targets else None
 
     def record(self) -> Deployment:
         """Return its entry in the catalog."""
