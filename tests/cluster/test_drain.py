@@ -27,6 +27,7 @@ class World:
         vars(self.hosts).update(drained=set(), excluded=set(), _store_host=None, _needs_one_host=False)
         self.hosts.claim_room = AsyncMock(side_effect=lambda owner, _, degrees: [Claim(owner) for _ in degrees])
         settings = SimpleNamespace(
+            name="model",
             pools={"prefill": prefill, "decode": decode},
             dispatch=SimpleNamespace(disaggregate="auto"),
             autoscaling=None,
