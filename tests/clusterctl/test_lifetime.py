@@ -5,13 +5,13 @@ import os
 import signal
 import socket
 import subprocess
-import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import COMMAND, FREE_PORT_FLAGS, Foreground, command_of
+from tests.support.http_servers import serving
 
 pytestmark = pytest.mark.cluster
 
@@ -63,11 +63,9 @@ class GatedHub(BaseHTTPRequestHandler):
 
 
 def test_a_gated_model_says_how_to_get_in(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), GatedHub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), GatedHub)) as hub:
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "hub")}
         line = refusal(tmp_path, "--model", "someone/gated", env=env)
-        hub.shutdown()
     assert "someone/gated" in line and "HF_TOKEN" in line
 
 

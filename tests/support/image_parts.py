@@ -4,11 +4,12 @@ import base64
 import threading
 from contextlib import contextmanager, suppress
 from functools import cache
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from io import BytesIO
 
 from llm_engine.config import EngineOptions
 from llm_engine.planning.plan import plan_engine
+from tests.support.http_servers import QuietHandler, serving
 from tests.support.vision_models import picture, vision_checkpoint
 
 
@@ -35,7 +36,7 @@ def web_server(pages):
     """
     closing = threading.Event()
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         def do_GET(self):
             server.requests.append((self.path, self.headers))
             page = pages.get(self.path, (404, {}, b""))
@@ -47,15 +48,10 @@ def web_server(pages):
                 self.end_headers()
                 closing.wait() if body is None else self.wfile.write(body)
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), Handler)) as server:
         server.requests, server.host = [], f"127.0.0.1:{server.server_port}"
         server.url = f"http://{server.host}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
         finally:
             closing.set()
-            server.shutdown()

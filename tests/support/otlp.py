@@ -1,16 +1,16 @@
 """A receiver of traces that speaks OTLP, over gRPC and over HTTP, through the protocol's own generated service."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
 import grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as pb
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
 
 from tests.support.clusters import wait_until
+from tests.support.http_servers import QuietHandler, serving
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def otlp_receiver():
     """Yield a `Receiver`, whose `http_url` and `grpc_url` are on loopback."""
     receiver = Receiver()
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         def do_POST(self):
             receiver.paths.add(self.path)
             body = self.rfile.read(int(self.headers["content-length"]))
@@ -71,18 +71,13 @@ def otlp_receiver():
             self.send_header("content-length", "0")
             self.end_headers()
 
-        def log_message(self, *_):
-            pass
-
     grpc_server = grpc.server(ThreadPoolExecutor(1))
     service.add_TraceServiceServicer_to_server(receiver, grpc_server)
     receiver.grpc_url = f"http://127.0.0.1:{grpc_server.add_insecure_port('127.0.0.1:0')}"
     grpc_server.start()
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http_server:
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), Handler), poll_s=0.2) as http_server:
         receiver.http_url = f"http://127.0.0.1:{http_server.server_port}"
-        threading.Thread(target=http_server.serve_forever, args=(0.2,), daemon=True).start()
         try:
             yield receiver
         finally:
-            http_server.shutdown()
             grpc_server.stop(0).wait()

@@ -1,9 +1,10 @@
 """An OpenAI-compatible server that behaves as a test tells it to, which a real one cannot be made to."""
 
 import json
-import threading
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
+
+from tests.support.http_servers import QuietHandler, serving
 
 
 def token(text="x", finish_reason=None):
@@ -25,7 +26,7 @@ def scripted_server(script=whole_answer, model="scripted", tls=None, headers=lam
     """
     received = []
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         def do_GET(self):
             pages = {"/v1/models": json.dumps({"data": [{"id": model}]}), "/metrics": ""}
             with suppress(ConnectionError):
@@ -46,17 +47,11 @@ def scripted_server(script=whole_answer, model="scripted", tls=None, headers=lam
             for event in events:
                 self.wfile.write(event if isinstance(event, bytes) else f"data: {json.dumps(event)}\n\n".encode())
 
-        def log_message(self, *_):
-            pass
-
     class Server(ThreadingHTTPServer):
         request_queue_size = 256
 
-    with Server(("127.0.0.1", 0), Handler) as server:
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield f"http{'s' if tls else ''}://127.0.0.1:{server.server_port}", received
-        finally:
-            server.shutdown()
+    server = Server(("127.0.0.1", 0), Handler)
+    if tls:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+    with serving(server):
+        yield f"http{'s' if tls else ''}://127.0.0.1:{server.server_port}", received

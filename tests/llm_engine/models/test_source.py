@@ -5,8 +5,7 @@ import os
 import subprocess
 import sys
 from hashlib import sha1, sha256
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
+from http.server import ThreadingHTTPServer
 from urllib.parse import unquote
 
 import numpy as np
@@ -20,6 +19,7 @@ from llm_engine.checkpoint.source.hub import cached_snapshot
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.embedding_models import embedding_checkpoint
 from tests.support.gguf_files import write_file, write_gguf
+from tests.support.http_servers import QuietHandler, serving
 from tests.support.local_cluster import wait_until
 from tests.support.quantized_checkpoints import keep_config_apart, modelopt, write_quantized
 
@@ -51,7 +51,7 @@ asyncio.run(resolve_revision(EngineOptions("test/gguf:Q8_0"), len))
 """
 
 
-class Hub(BaseHTTPRequestHandler):
+class Hub(QuietHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
         parts = self.path.partition("?")[0].removeprefix("/api/models").split("/")[2:]
@@ -95,14 +95,11 @@ class Hub(BaseHTTPRequestHandler):
         elif self.command == "GET":
             self.wfile.write(body)
 
-    def log_message(self, *arguments):
-        pass
-
 
 @pytest.fixture
 def hub(tmp_path):
     files = {path.name: path.read_bytes() for path in tiny_checkpoint(max_shard_size="100KB").iterdir()}
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), Hub)) as server:
         server.requests, server.downloads, server.stalls = [], [], False
         server.models = {
             "tiny": files | {"pytorch_model.bin": b"pickle", "consolidated.safetensors": b"again", "own.py": b"code"},
@@ -122,9 +119,7 @@ def hub(tmp_path):
         server.fetch = lambda *models, **more: subprocess.check_output(
             [sys.executable, "-c", FETCH, *models], env=environment | more, text=True
         ).splitlines()
-        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
-        server.shutdown()
 
 
 @pytest.mark.slow
