@@ -40,8 +40,8 @@ class AdminClient:
 
     def requests(self, tenant: str | None = None) -> dict[str, Any]:
         """Return the running and queued `requests`, the `slowest` that have ended, and `silent_frontends`."""
-        named = {} if tenant is None else {"tenant": tenant}
-        return _fields(self._call(self._stub.ListRequests, wire.build(pb.ListRequestsRequest, **named), READ_TIMEOUT_S))
+        request = wire.build(pb.ListRequestsRequest, tenant=tenant)
+        return _fields(self._call(self._stub.ListRequests, request, READ_TIMEOUT_S))
 
     def cancel(self, request_id: str = "", tenant: str = "") -> dict[str, Any]:
         """Return the `ids` of the requests that were cancelled, and `silent_frontends`."""

@@ -70,10 +70,8 @@ class Window:
         busy_s = steps.total_s - then.steps[role].total_s
         fixed_s = count * self._meters.fastest_step_s if count else 0.0
         worker_s = len(pool) * max(TICK_S, now.at_s - then.at_s)
-        prompts_s, streams_s = (
-            steps.prompts_s - then.steps[role].prompts_s,
-            steps.streams_s - then.steps[role].streams_s,
-        )
+        prompts_s = steps.prompts_s - then.steps[role].prompts_s
+        streams_s = steps.streams_s - then.steps[role].streams_s
         free = fmean(map(self._free_share, pool))
         return PoolLoad(
             len(pool),

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,12 +15,12 @@ from llm_engine.spec.request import EngineRequest
 from llm_engine.spec.request_ids import new_id
 from llm_engine.text.limits import MAX_LABEL_CHARS
 from router.frontend.access import Caller
+from router.frontend.accounting import request_log
 from router.frontend.body_budget import BodyShare
 from router.frontend.llm_d_headers import read_headers
 from router.frontend.progress import Progress
 from router.frontend.router_client import RouterClient
 
-request_log = logging.getLogger("clusterctl.requests")
 # What follows one of our names may be a key of the client's own.
 _OUR_PARAMETER = re.compile(r"x-llm-d-[a-z-]{1,40}$|[a-z_]{1,40}(\[\d{1,9}\])?")
 OperationName = Literal["chat", "text_completion", "embeddings", "rerank"]  # as OpenTelemetry names them
@@ -40,8 +39,7 @@ class ClientCall:
         self.model = ""
         self.operation: OperationName | None = None  # Only a call that runs the model has one, and these headers.
         self.headers: dict[str, str] = {}
-        self.prompts: dict[str, Progress] = {}  # by request id
-        self.submitted = False  # From then on, its `FrontendRequest`s count and log how it ends.
+        self.prompts: dict[str, Progress] = {}  # by request id. Once it has any, they count and log how it ends.
         self.fairness_id = ""
         self._objectives = Objectives()
 
@@ -94,7 +92,7 @@ class ClientCall:
             raise
         except RequestError as error:
             code = error.code
-            if not self.submitted:
+            if not self.prompts:
                 self.record_rejection(error, router)
             raise
         finally:

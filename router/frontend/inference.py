@@ -94,7 +94,7 @@ class Inference:
             if so_far:
                 await asyncio.to_thread(reply.replay, so_far)
             admitted.pop_all()
-        call.submitted, call.prompts = True, {each.request.id: each.progress for each in generations}
+        call.prompts = {each.request.id: each.progress for each in generations}
         return reply
 
     async def embed(self, request: EmbeddingRequest, call: ClientCall) -> Embeddings:
@@ -118,7 +118,7 @@ class Inference:
 
         def submit(one_input: EngineRequest) -> Generation:
             generation = self._router.submit(one_input)
-            call.submitted, call.prompts[one_input.id] = True, generation.progress
+            call.prompts[one_input.id] = generation.progress
             return generation
 
         with self.text.models.resolving():

@@ -54,9 +54,8 @@ def find_bottleneck(recent: Recent) -> Bottleneck:
     # Prompts that wait for prefill hold their decode slots and store space, so those fill up too: it goes first.
     # Its workers may also be busy with streams for which the decode pool had no room.
     is_prefilling = prefill.load >= 0.5 and (prefill.streaming < 0.5 or has_backlog)
-    if prefill.busy >= max(SATURATED, decode.load) and (
-        is_prefilling or (not decode.workers and not prefill.streaming)
-    ):
+    has_only_prompts = not (decode.workers or prefill.streaming)  # as the one pool of an embedding model does
+    if prefill.busy >= max(SATURATED, decode.load) and (is_prefilling or has_only_prompts):
         return prompts
     if recent.queued and prefill.full >= SATURATED > decode.full:  # requests for one token or none fill it
         return Bottleneck("prefill", f"{prefill.full:.0%} of its batch slots or KV blocks are taken")

@@ -87,13 +87,19 @@ def merge_lists(lists: Iterable[RequestList], query: RequestQuery, silent_fronte
         whole.num_active += each.num_active
         whole.num_held_back += each.num_held_back
     whole.active = nlargest(query.max_active, whole.active, key=lambda each: (each.state == "running", each.age_s))
-    ended, whole.recent, counts = whole.recent if query.max_recent else [], [], Counter[str]()
-    for record in sorted(ended, key=lambda each: each.arrived_at + each.age_s, reverse=True):
-        counts[record.model] += 1
-        if counts[record.model] <= query.max_recent:
-            whole.recent.append(record)
+    whole.recent = _latest_of_each_model(whole.recent, query.max_recent) if query.max_recent else []
     whole.slowest = nlargest(query.max_slowest, whole.slowest, key=lambda each: each.age_s)
     return whole
+
+
+def _latest_of_each_model(ended: list[RequestRecord], limit: int) -> list[RequestRecord]:
+    latest = []
+    counts: Counter[str] = Counter()
+    for record in sorted(ended, key=lambda each: each.arrived_at + each.age_s, reverse=True):
+        counts[record.model] += 1
+        if counts[record.model] <= limit:
+            latest.append(record)
+    return latest
 
 
 def num_held_back(requests: Iterable[EngineRequest]) -> int:

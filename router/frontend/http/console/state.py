@@ -10,7 +10,10 @@ from router.frontend.overview import Overview
 from router.stats.requests import NUM_SLOWEST, RequestQuery
 
 SHOWN_REQUESTS = RequestQuery(tenant=None, max_active=64, max_recent=64, max_slowest=NUM_SLOWEST)
-WORKER_FIELDS = ("id", "model", "role", "works_as", "state", "running", "waiting", "blocks_held", "blocks_total")
+WORKER_FIELDS = (
+    *("id", "model", "role", "works_as", "state", "restarts", "last_error"),
+    *("running", "waiting", "blocks_held", "blocks_total"),
+)
 
 
 async def console_state(overview: Overview, catalog: Catalog, caller: Caller) -> dict[str, Any]:
@@ -42,6 +45,5 @@ async def console_state(overview: Overview, catalog: Catalog, caller: Caller) ->
 
 
 def _cluster(status: dict[str, Any]) -> dict[str, Any]:
-    fields = (*WORKER_FIELDS, "restarts", "last_error")
-    workers = [{key: worker[key] for key in fields} for worker in status["workers"]]
-    return {"workers": workers} | {key: status[key] for key in ("state", "degraded", "stores", "counters")}
+    workers = [{key: worker[key] for key in WORKER_FIELDS} for worker in status["workers"]]
+    return {"workers": workers} | {key: status[key] for key in ("degraded", "stores", "counters")}
