@@ -13,13 +13,16 @@ class MemoryLimit(NamedTuple):
 
 
 def quota_cores(root: Path = ROOT, membership: Path = MEMBERSHIP) -> int | None:
-    """Return the tightest CPU quota, rounded up, or None if there is none."""
+    """Return how many threads the tightest CPU quota keeps running, at least one, or None if there is no quota.
+
+    A thread for a fraction of a core would use the quota up early in each period, and then all of them would stop.
+    """
     limits = [
         _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         for group in _groups("cpu", root, membership)
     ]
     quotas = [int(limit[0]) / int(limit[1]) for limit in limits if len(limit) == 2 and limit[0].isdigit()]
-    return math.ceil(min(quotas)) if quotas else None
+    return max(1, math.floor(min(quotas))) if quotas else None
 
 
 def memory_limits(root: Path = ROOT, membership: Path = MEMBERSHIP) -> list[MemoryLimit]:

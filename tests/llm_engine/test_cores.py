@@ -13,7 +13,8 @@ from llm_engine.spec.control_groups import memory_limits, quota_cores
     [
         ({}, None),
         ({"cpu.max": "max 100000\n"}, None),
-        ({"cpu.max": "250000 100000\n"}, 3),
+        ({"cpu.max": "250000 100000\n"}, 2),
+        ({"cpu.max": "199000 100000\n"}, 1),
         ({"pods/one/cpu.max": "800000 100000\n", "pods/cpu.max": "50000 100000\n"}, 1),
         ({"pods/other/cpu.max": "100000 100000\n"}, None),
         ({"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
