@@ -9,6 +9,7 @@ from contextlib import suppress
 import numpy as np
 
 from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES
+from llm_engine.backends.cpu.numa import interleave
 
 HUGE_PAGE_BYTES = 2 << 20
 
@@ -33,6 +34,8 @@ def zeros(dtype: np.dtype | type, *shape: int, huge_pages: bool = True) -> np.nd
     mapping = mmap.mmap(-1, round_up(size_bytes, grain), flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # only Linux has huge pages, and not every build of it
         mapping.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    if size_bytes > HUGE_PAGE_BYTES:
+        interleave(mapping)
     return np.ndarray(shape, dtype, mapping)
 
 

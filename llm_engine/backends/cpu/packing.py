@@ -15,6 +15,7 @@ import numpy as np
 from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES, NUMPY_TYPES, pair_of
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.memory import HUGE_PAGE_BYTES, pad
+from llm_engine.backends.cpu.numa import interleaving
 from llm_engine.backends.cpu.products.blocks import pack_panels
 from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix, cut_format
 from llm_engine.checkpoint.reader import Weights
@@ -49,7 +50,8 @@ def packed_name(isa: Instructions, config: EngineConfig) -> str:
 
 def cached_arrays(name: str, make: Callable[[], Iterator[tuple[str, np.ndarray]]]) -> dict[str, np.ndarray]:
     """Map the read-only arrays in the disk cache's file `name`, which `make` fills if it is missing or damaged."""
-    content = cached_bytes(name, lambda: _serialise(make()))
+    with interleaving():
+        content = cached_bytes(name, lambda: _serialise(make()))
     index = json.loads(bytes(content[int.from_bytes(content[-8:], "little") : -8]))
     return {name: np.ndarray(shape, dtype, content, offset) for name, (shape, dtype, offset) in index.items()}
 
