@@ -30,6 +30,7 @@ class CoreShare:
             raise ValueError(f"one host can run at most {BOARD_SLOTS} workers")
         self.host_cores = host_cores or (None if board else threads) or usable_cores()
         self.threads = min(threads or self.host_cores, self.host_cores)
+        self.threads_are_chosen = threads is not None
         self.slot, self._board = slot, board
         self.flags = _map_board(board, BOARD_SLOTS)
         self._whole_board = _map_board(board, 2 * BOARD_SLOTS)

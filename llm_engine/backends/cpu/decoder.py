@@ -12,7 +12,7 @@ from llm_engine.backends.cpu.attention.rotary import find_angles
 from llm_engine.backends.cpu.codegen.jit import Call
 from llm_engine.backends.cpu.products.lora_layers import LoraLinearLayers
 from llm_engine.backends.cpu.repacking import WeightWriter
-from llm_engine.backends.cpu.threads import Program, ThreadTeam
+from llm_engine.backends.cpu.threads import Program, ThreadTeam, useful_threads
 from llm_engine.backends.cpu.workspace import Kernels, PartialSum, Workspace
 from llm_engine.checkpoint.lora.content import open_adapter
 from llm_engine.config import EngineConfig
@@ -65,12 +65,13 @@ class CompiledDecoder:
         if batch.adapters:
             linears, segments, program = self.with_adapters
             linears.load(batch)
+        threads = useful_threads(self._decoder.hidden_size, len(batch.token_ids))
         if self._all_reduce:
             for segment, (count, values) in segments:
-                self._team.run(segment)
+                self._team.run(segment, threads)
                 # Even with no row wanted the ranks must meet, for the step is over only when all KV is written.
                 self._all_reduce(values[: max(1, count[0])])
-        self._team.run(program)
+        self._team.run(program, threads)
         return self._logits[: len(batch.logit_rows), : self._outputs]
 
     def accept(self, counts: Ints) -> None:

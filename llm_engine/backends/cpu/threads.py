@@ -1,11 +1,13 @@
 """A thread team runs a list of kernels on several threads, in one native call.
 
 The caller leads. It divides each kernel's tasks into one run for each thread; a thread takes from the front of its
-own run, so that it streams through memory, and then steals from the back of the others'. A kernel is over when its
-tasks are done, so nobody waits for a thread that is asleep or preempted without a task in hand.
+own run, so that it streams through memory, and then steals from the back of the next threads'. A helper soon stops
+looking, but the leader looks at every run, so no task is left behind. A kernel is over when its tasks are done, so
+nobody waits for a thread that is asleep or preempted without a task in hand.
 """
 
 import ctypes
+import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -39,11 +41,21 @@ from llm_engine.parallel.cores import BOARD_SLOTS, CoreShare
 
 SPINS = 4000
 """A waiting thread looks this often before it sleeps. That takes some 100 microseconds, about what a sleep costs."""
+MAX_MISSES = 4
+"""A helper stops stealing when this many runs in a row had no task for it."""
+FAN_OUT = 4
+"""The threads wake each other as a tree, in which each has this many children."""
 
 # Places in the team's state, in 64-bit words. Those that change at different times have cache lines apart.
-SERIAL, PHASE, SHARE, CLOSED, THREADS, SLOT, CORES, UNFINISHED, PROGRESS, STATE_WORDS = 0, 1, 2, 3, 4, 5, 6, 16, 32, 48
+SERIAL, PHASE, TAKERS, SHARE, CLOSED, MAX_THREADS, SLOT, CORES = range(8)
+UNFINISHED, PROGRESS, STATE_WORDS = 16, 32, 48
 # Places in each thread's own state. A run is its first task, and in the upper half the task after its last.
 RUN, ASLEEP, MUTEX, CONDITION, MEMBER_WORDS = 0, 16, 24, 32, 48
+
+
+def useful_threads(hidden_size: int, tokens: int) -> int:
+    """Return how many threads a step has work for: each gets 32 outputs of 16 tokens in the narrowest linear layer."""
+    return math.ceil(hidden_size / 32) * math.ceil(tokens / 16)
 
 
 class Program:
@@ -59,9 +71,9 @@ class ThreadTeam:
     """A team is the calling thread and its helpers, which stay in native code and sleep between programs."""
 
     def __init__(self, isa: Instructions, cores: CoreShare) -> None:
-        self._state = zeros(np.int64, STATE_WORDS)
-        members = zeros(np.int64, cores.threads, MEMBER_WORDS)
-        self._state[[THREADS, SLOT, CORES]] = cores.threads, cores.slot, cores.host_cores
+        self._cores, self._state = cores, zeros(np.int64, STATE_WORDS)
+        self._members = members = zeros(np.int64, cores.threads, MEMBER_WORDS)
+        self._state[[SLOT, CORES]] = cores.slot, cores.host_cores
         libc = ctypes.CDLL(None)
         for member in members:
             libc.pthread_mutex_init(ctypes.c_void_p(member[MUTEX:].ctypes.data), None)
@@ -74,9 +86,7 @@ class ThreadTeam:
             threading.Thread(target=helper, args=(index,), name=f"kernels-{index}", daemon=True)
             for index in range(1, cores.threads)
         ]
-        self.close = weakref.finalize(
-            self, _close, Call(stop_helpers, isa, state=self._state, members=members), threads
-        )
+        self.close = weakref.finalize(self, _close, Call(stop_helper, isa, state=self._state, members=members), threads)
         for thread in threads:
             thread.start()
 
@@ -85,13 +95,18 @@ class ThreadTeam:
         """Return how many kernels the team has finished."""
         return int(self._state[PROGRESS])
 
-    def run(self, program: Program) -> None:
-        """Run a program to its end, without the GIL."""
+    def run(self, program: Program, useful_threads: int | None = None) -> None:
+        """Run a program to its end, without the GIL. Unless the user chose the threads, only the useful ones run."""
+        threads = self._cores.threads
+        if useful_threads and not self._cores.threads_are_chosen:
+            threads = min(threads, useful_threads)
+        self._state[MAX_THREADS] = threads
         self._leader(program.address)
 
 
 def _close(stop: Call, threads: list[threading.Thread]) -> None:
-    stop()
+    for index in range(1, 1 + len(threads)):
+        stop(index)
     for thread in threads:
         thread.join()
 
@@ -103,7 +118,7 @@ def run_leader(isa: Instructions, program_address: Value, state: Array, members:
         share = _share_of_cores(state, board)
         with when(share.equals(_read(state[SHARE])).equals(False)):
             _write(state[SHARE], share)
-            _wake_helpers(state, members, share)
+            _announce(state, members)
 
     cursor = Variable(program_address)
     with Repeat() as phases:
@@ -117,10 +132,11 @@ def run_leader(isa: Instructions, program_address: Value, state: Array, members:
             state[PHASE].store(phase.address)
             _write(state[UNFINISHED], tasks)
             takers = minimum(_read(state[SHARE]), tasks)
+            _publish(state[TAKERS], takers)
             with loop(0, takers) as thread:
                 first, end = (ceil_div(tasks * each, takers) for each in (thread, thread + 1))
-                _write(members[thread, RUN], first | end << 32)
-            _wake_helpers(state, members, takers)
+                _publish(members[thread, RUN], first | end << 32)
+            _announce(state, members)
             _work(state, members, constant(0), follow_board)
             _wait(isa, members[0], lambda: _read(state[UNFINISHED]).equals(0), lambda: _read(state[SHARE]) > 0)
         state[PROGRESS].store(state[PROGRESS].load() + 1)
@@ -137,18 +153,24 @@ def run_helper(isa: Instructions, thread: Value, state: Array, members: Array) -
     def called() -> Value:
         return (_read(state[SERIAL]) > seen.get()) & wanted() | (_read(state[CLOSED]) > 0)
 
+    def pass_on_news() -> None:
+        """The share can grow, or a late helper can take a task of the next kernel, while its children sleep."""
+        with when(_read(state[SERIAL]) > seen.get()):
+            _wake_children(state, members, thread)
+
     seen = Variable(0)
     with Repeat() as phases:
         _wait(isa, members[thread], called, wanted)
         phases.leave_if(_read(state[CLOSED]) > 0)
         seen.set(_read(state[SERIAL]))
-        _work(state, members, thread, lambda: None)
+        _wake_children(state, members, thread)
+        _work(state, members, thread, pass_on_news)
 
 
-def stop_helpers(_isa: Instructions, _task: Value, state: Array, members: Array) -> None:
-    """Make every helper thread return."""
+def stop_helper(_isa: Instructions, thread: Value, state: Array, members: Array) -> None:
+    """Close the team, and wake one helper so that it returns."""
     _write(state[CLOSED], 1)
-    _wake_helpers(state, members, state[THREADS].load())
+    _wake(members[thread])
 
 
 def _share_of_cores(state: Array, board: Array) -> Value:
@@ -161,24 +183,31 @@ def _share_of_cores(state: Array, board: Array) -> Value:
         for side in (slots < own, slots > own)
     )
     busy = before + 1 + after
-    return maximum(1, minimum(state[THREADS].load(), (state[CORES].load() + after) // busy))
+    return maximum(1, minimum(state[MAX_THREADS].load(), (state[CORES].load() + after) // busy))
 
 
 def _work(state: Array, members: Array, thread: Value, between_tasks: Callable[[], None]) -> None:
-    """Do tasks until none is left, or until this thread's core is lent away."""
-    threads, done = state[THREADS].load(), Variable(0)
-    with loop(0, threads) as distance, Repeat() as claims:
-        place, own = members[(thread + distance) % threads, RUN], distance.equals(0)
-        run = _read(place)
-        first, end = run & 0xFFFFFFFF, run >> 32
-        claims.leave_if((first >= end) | (thread >= _read(state[SHARE])))
-        rest = run + select(own, 1, -1 << 32)
-        swap = builder().cmpxchg(_typed(place), run.raw, rest.raw, "seq_cst")
-        with when(Value(builder().extract_value(swap, 1))):
-            # The phase is read only now: while this task is unfinished, it cannot change.
-            _run_task(state.at_address(state[PHASE].load()), select(own, first, end - 1))
-            done.set(done.get() + 1)
-            between_tasks()
+    """Do tasks until this thread finds no more, or until its core is lent away."""
+    takers = _read(state[TAKERS])
+    max_misses = select(thread.equals(0), takers, MAX_MISSES)
+    distance, last_hit, done = Variable(0), Variable(0), Variable(0)
+    with Repeat() as runs:
+        runs.leave_if((distance.get() >= takers) | (distance.get() - last_hit.get() > max_misses))
+        owner = (thread + distance.get()) % takers
+        place, own = members[owner, RUN], owner.equals(thread)
+        with Repeat() as claims:
+            run = _read(place)
+            first, end = run & 0xFFFFFFFF, run >> 32
+            claims.leave_if((first >= end) | (thread >= _read(state[SHARE])))
+            rest = run + select(own, 1, -1 << 32)
+            swap = builder().cmpxchg(_typed(place), run.raw, rest.raw, "seq_cst")
+            with when(Value(builder().extract_value(swap, 1))):
+                # The phase is read only now: while this task is unfinished, it cannot change.
+                _run_task(state.at_address(state[PHASE].load()), select(own, first, end - 1))
+                done.set(done.get() + 1)
+                last_hit.set(distance.get())
+                between_tasks()
+        distance.set(distance.get() + 1)
     with when(done.get() > 0), when(_update("sub", state[UNFINISHED], done.get()).equals(done.get())):
         _wake(members[0])
 
@@ -209,11 +238,16 @@ def _wait(isa: Instructions, member: Array, ready: Callable[[], Value], may_spin
         _pthread("mutex_unlock", member[MUTEX])
 
 
-def _wake_helpers(state: Array, members: Array, threads: Value) -> None:
-    """Announce new work, and wake the helpers among the first `threads` threads."""
+def _announce(state: Array, members: Array) -> None:
+    """Tell the helpers that there are new tasks, or that the share has changed."""
     _update("add", state[SERIAL], 1)
-    with loop(1, threads) as thread:
-        _wake(members[thread])
+    _wake_children(state, members, constant(0))
+
+
+def _wake_children(state: Array, members: Array, thread: Value) -> None:
+    first = thread * FAN_OUT + 1
+    with loop(first, minimum(first + FAN_OUT, _read(state[SHARE]))) as child:
+        _wake(members[child])
 
 
 def _wake(member: Array) -> None:
@@ -239,6 +273,11 @@ def _read(word: Array) -> Value:
 
 def _write(word: Array, value: Index) -> None:
     builder().store_atomic(constant(value).raw, _typed(word), "seq_cst", 8)
+
+
+def _publish(word: Array, value: Index) -> None:
+    """Write after all earlier writes. Unlike `_write`, this does not wait for the word's cache line."""
+    builder().store_atomic(constant(value).raw, _typed(word), "release", 8)
 
 
 def _update(operation: str, word: Array, operand: Index) -> Value:
