@@ -16,8 +16,9 @@ from llm_engine.spec.sampling import TokenRules
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Backend = Literal["cpu", "reference", "triton", "flash"]
 InstructionSet = Literal[
-    "avx512-bf16-vnni", "avx512-bf16", "avx512-vnni", "avx512", "avx2-vnni", "avx2", "neon-dot", "neon", "generic"
-]
+    "avx512-bf16-vnni", "avx512-bf16", "avx512-vnni", "avx512", "avx2-vnni", "avx2",
+    "neon-bf16-i8mm", "neon-bf16-dot", "neon-bf16", "neon-i8mm", "neon-dot", "neon", "generic",
+]  # fmt: skip
 Recipe = Literal["int8", "int4"]
 Quantization = Literal["none", Recipe]
 Task = Literal["generate", "embed", "rerank"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
+from llm_engine.backends.cpu.arm import arm_features, has_apple_cores
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.formats import DType
 
@@ -55,26 +56,28 @@ VARIANTS = (  # fastest first, but see `host_arithmetic`
     Instructions("avx512-bf16", (*_AVX512, "avx512bf16"), 16, TileShape(12, 2), TileShape(6, 4), dot=True),
     Instructions("avx512", _AVX512, 16, TileShape(12, 2), TileShape(12, 2)),
     Instructions("avx2", _AVX2, 8, TileShape(5, 2), TileShape(5, 2)),
+    Instructions("neon-bf16", ("neon", "bf16"), 4, TileShape(5, 4), TileShape(5, 4), dot=True),
     Instructions("neon", ("neon",), 4, TileShape(5, 4), TileShape(5, 4)),
     Instructions("generic", (), 4, TileShape(4, 2), TileShape(4, 2)),
 )
 
 
-_INTEGER_DOTS = {  # by variant: the suffix of its name, and the feature, for a dot product of bytes
-    "avx512-bf16": ("vnni", "avx512vnni"),
-    "avx512": ("vnni", "avx512vnni"),
-    "avx2": ("vnni", "avxvnni"),
-    "neon": ("dot", "dotprod"),
+_ARM_INTEGER_DOTS = {"i8mm": ("dotprod", "i8mm"), "dot": ("dotprod",)}
+_INTEGER_DOTS = {  # by variant, fastest first: the suffix of its name, and the features, for a dot product of bytes
+    "avx512-bf16": {"vnni": ("avx512vnni",)},
+    "avx512": {"vnni": ("avx512vnni",)},
+    "avx2": {"vnni": ("avxvnni",)},
+    "neon-bf16": _ARM_INTEGER_DOTS,
+    "neon": _ARM_INTEGER_DOTS,
 }
 
 
 def quantized_variants() -> list[Instructions]:
-    """List the choices for a quantised model, fastest first: each variant with its dot product, and then without."""
+    """List the choices for a quantised model, fastest first: each variant with its dot products, and then without."""
     variants = []
     for variant in VARIANTS:
-        if variant.name in _INTEGER_DOTS:
-            suffix, feature = _INTEGER_DOTS[variant.name]
-            variants.append(replace(variant, name=f"{variant.name}-{suffix}", features=(*variant.features, feature)))
+        for suffix, features in _INTEGER_DOTS.get(variant.name, {}).items():
+            variants.append(replace(variant, name=f"{variant.name}-{suffix}", features=(*variant.features, *features)))
         variants.append(variant)
     return variants
 
@@ -84,16 +87,21 @@ def host_features() -> frozenset[str]:
     """Return the features of this host's processor, by LLVM's names."""
     import llvmlite.binding as llvm  # the router imports this module but never compiles
 
-    always = {"neon"} if platform.machine() in ("arm64", "aarch64") else set()
+    features = arm_features() if platform.machine() in ("arm64", "aarch64") else set()
     with suppress(RuntimeError):  # LLVM cannot list the features of every Arm host
-        return frozenset(always | {name for name, present in llvm.get_host_cpu_features().items() if present})
-    return frozenset(always)
+        features |= {name for name, present in llvm.get_host_cpu_features().items() if present}
+    return frozenset(features)
 
 
 def is_intel() -> bool:
     """Tell whether this host has an Intel processor with AVX2."""
     features = host_features()
     return "avx2" in features and "sse4a" not in features  # only AMD has SSE4a
+
+
+def is_apple() -> bool:
+    """Tell whether this host has one of Apple's Arm processors."""
+    return "neon" in host_features() and has_apple_cores()
 
 
 def memory_streams() -> int:
@@ -114,6 +122,8 @@ def host_arithmetic(
     usable = [each for each in variants if features >= set(each.features) and (all_bfloat16 or not each.dot)]
     if instruction_set is None and is_intel():  # Its products of bfloat16 pairs are slower than those of float32.
         usable.sort(key=lambda each: each.dot)
+    if instruction_set is None and is_apple():  # So are Apple's, and its `smmla` is no faster than its `sdot`.
+        usable.sort(key=lambda each: (each.dot, "i8mm" in each.features))
     return usable[0].arithmetic
 
 

@@ -354,6 +354,19 @@ def test_only_amd_takes_bfloat16_products_unless_they_are_asked_for(vendor, defa
     assert arithmetic(instruction_set="avx512-bf16") == "avx512-bf16"
 
 
+@pytest.mark.parametrize(
+    ("is_apple", "defaults"), [(False, ("neon-bf16", "neon-bf16-i8mm")), (True, ("neon", "neon-dot"))]
+)
+def test_apple_takes_bfloat16_products_and_i8mm_only_if_they_are_asked_for(is_apple, defaults, monkeypatch):
+    def arithmetic(**options):
+        return plan(tiny_checkpoint(dtype="bfloat16"), **options).arithmetic.split("/")[1]
+
+    monkeypatch.setattr(kernels_host, "host_features", lambda: frozenset(["neon", "dotprod", "i8mm", "bf16"]))
+    monkeypatch.setattr(kernels_host, "has_apple_cores", lambda: is_apple)
+    assert (arithmetic(), arithmetic(quantization="int8")) == defaults
+    assert arithmetic(quantization="int8", instruction_set="neon-bf16-i8mm") == "neon-bf16-i8mm"
+
+
 def test_a_warm_plan_for_a_gpu_imports_neither_torch_nor_triton():
     folder = str(tiny_checkpoint("mixtral"))
     plan_engine(EngineOptions(folder))

@@ -9,6 +9,9 @@ from llm_engine.backends.cpu.codegen.values import BF16, I32, Index, Value, call
 from llm_engine.backends.cpu.functions import multiply_add
 from llm_engine.backends.cpu.host import Instructions
 
+_X86_PAIR_DOT = "llvm.x86.avx512bf16.dpbf16ps.512"
+_ARM_PAIR_DOT = "llvm.aarch64.neon.bfdot.v4f32.v8bf16"
+
 
 class Tile:
     """A tile keeps the sums of `rows` by `vectors` registers.
@@ -38,12 +41,13 @@ class Tile:
                     for total, column in zip(sums, columns, strict=True):
                         total.set(multiply_add(spread, column, total.get()))
             return
+        pair_dot = _ARM_PAIR_DOT if "neon" in self._isa.features else _X86_PAIR_DOT
         columns = [each.load_bits(2 * lanes).convert("bitcast", BF16) for each in right]
         for row, sums in enumerate(self._sums):
             spread = left[row, depth].load_bits(2).reinterpret(I32, 1).spread(lanes).reinterpret(BF16, 2 * lanes)
             for total, column in zip(sums, columns, strict=True):
                 before = total.get()
-                total.set(call("llvm.x86.avx512bf16.dpbf16ps.512", before.raw.type, before, spread, column))
+                total.set(call(pair_dot, before.raw.type, before, spread, column))
 
     def scale(self, factors: Array) -> None:
         """Multiply each column of the sums by its own factor."""
