@@ -59,6 +59,40 @@ prepare_clients() {
     fi
 }
 
+# Makes or refreshes .venv-arm: qemu and an arm64 Python from Debian 12, with the wheels that the kernels' tests import.
+# apt keeps its lists in a folder of their own, and the packages are only unpacked, so the system does not change.
+prepare_arm() {
+    local arm=$root/.venv-arm stamp
+    local packages=(python3.11-minimal libpython3.11-minimal libpython3.11-stdlib libbz2-1.0 libc6 libexpat1 libffi8
+        libgcc-s1 liblzma5 libssl3 libstdc++6 zlib1g)
+    local wheels=(llvmlite msgspec numpy platformdirs psutil pytest safetensors xxhash)
+    stamp=$({ echo "${packages[*]} ${wheels[*]}"; cat "$root/constraints.txt"; } | cksum)
+    [ "$(cat "$arm/installed" 2>/dev/null)" != "$stamp" ] || return 0
+    command -v apt-get >/dev/null || return 1
+    echo "Unpacking qemu and an arm64 Python into $arm" >&2
+    local apt=(apt-get -qq -o Dir::State::Lists="$arm/apt/lists" -o Dir::Cache="$arm/apt" -o APT::Architectures::=arm64
+        -o APT::Sandbox::User="$(id -un)")
+    rm -rf "$arm"
+    if (
+        mkdir -p "$arm/apt/lists/partial" && cd "$arm/apt" &&
+            { "${apt[@]}" update || true; } && # One source that fails need not be the one with these packages.
+            "${apt[@]}" download qemu-user-static "${packages[@]/%/:arm64}" &&
+            dpkg-deb --fsys-tarfile qemu-user-static_*.deb |
+            tar --extract --directory .. --strip-components 3 ./usr/bin/qemu-aarch64-static &&
+            rm -f qemu-user-static_*.deb &&
+            find . -name '*.deb' -print0 | xargs -0 -I {} dpkg-deb --extract {} ../root &&
+            "$venv/bin/python" -m pip install --quiet --no-compile --target ../site-packages --only-binary :all: \
+                --python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+                --constraint "$root/constraints.txt" "${wheels[@]}"
+    ) >&2; then
+        rm -rf "$arm/apt"
+        echo "$stamp" >"$arm/installed"
+    else
+        rm -rf "$arm"
+        return 1
+    fi
+}
+
 has_tools() { command -v valkey-server >/dev/null && command -v grpcurl >/dev/null; }
 
 # Installs valkey-server and grpcurl into .tools if they are missing, and fails if they still are.

@@ -44,7 +44,7 @@ def run_script(tmp_path):
         shutil.copy(ROOT / name, tmp_path / name)
     programs = tmp_path / ".venv" / "bin"
     programs.mkdir(parents=True)
-    tools = "valkey-server", "grpcurl", "promtool", "ip", "strace", "haproxy"
+    tools = "valkey-server", "grpcurl", "promtool", "ip", "strace", "haproxy", "apt-get", "dpkg-deb", "tar"
     for name in ("python", "ruff", "lint-imports", "mypy", *tools):
         (programs / name).write_text(PROGRAM_THAT_ECHOES)
         (programs / name).chmod(0o755)
@@ -77,6 +77,16 @@ def test_only_a_run_that_reaches_the_clients_tests_installs_them_and_only_once(r
     assert installed == [False, False, True, False]
 
 
+def test_only_a_run_that_reaches_the_tests_of_arm_unpacks_the_emulator_and_only_once(run_script):
+    runs = [["--quick"], ["tests/clients"], ["tests/arm"], []]
+    unpacked = ["download qemu-user-static" in run_script("scripts/test", *arguments).stderr for arguments in runs]
+    assert unpacked == [False, False, True, False]
+
+
+def test_ci_fails_without_the_emulator(run_script):
+    assert "CI needs qemu" in run_script(".ci/run", failing="apt-get").stderr
+
+
 def test_the_whole_suite_runs_in_several_processes_and_a_part_in_one(run_script):
     for arguments, processes in [([], "auto"), (["--quick"], "auto"), (["tests/"], "auto"), (["tests/router"], "0")]:
         assert f"-m pytest -n {processes} " in run_script("scripts/test", *arguments).stdout
@@ -84,7 +94,7 @@ def test_the_whole_suite_runs_in_several_processes_and_a_part_in_one(run_script)
 
 def test_ci_installs_everything_once_and_runs_the_tests_unless_a_linter_fails(run_script):
     done = run_script(".ci/run")
-    assert sorted(Path(each).name for each in installs(done)) == [".[dev]", "requirements.txt"]
+    assert sorted(Path(each).name for each in installs(done)) == [".[dev]", "requirements.txt", "xxhash"]
     *linters, tests = (line.strip() for line in done.stdout.splitlines() if "import pip" not in line)
     assert linters == ["ruff check", "ruff format --check", "lint-imports", "mypy"]
     assert tests.startswith("python -m pytest -n auto ")

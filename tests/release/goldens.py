@@ -1,8 +1,9 @@
-"""Computes the digests of logits and KV that goldens.json holds, for every instruction set, on any host with AVX2.
+"""Computes the digests of logits and KV that goldens.json holds, for every instruction set.
 
-The kernels use no fast-math, so their bits follow from their LLVM IR and not from the registers that run it. An
-instruction set is therefore emulated by compiling its own lanes and tiles for AVX2. Only the two bfloat16
-instructions have no equal there, and are replaced by what Intel's manual says that they compute.
+Arm's instructions run under qemu. AVX-512's float kernels are emulated on any host with AVX2: the kernels use no
+fast-math, so their bits follow from their LLVM IR and not from the registers that run it, and their own lanes and tiles
+are compiled for AVX2. Only the two bfloat16 instructions have no equal there, and are replaced by what Intel's manual
+says that they compute.
 
 An emulation's goldens say nothing of a real processor, so real instructions have goldens of their own.
 """
@@ -21,21 +22,26 @@ from tests.release.checkpoints import token_ids, write_checkpoint
 
 FILE = Path(__file__).with_name("goldens.json")
 TOKENS = 530  # This many cross two edges of attention's segments.
-EMULATED = ("avx512-bf16", "avx512", "neon")  # The others run on every host with AVX2.
-CASES = [
+# A model's name may end with its quantisation, and a dtype with that of the KV cache.
+_FLOAT_MODELS = (
+    ("gemma2", "bfloat16"),
+    ("qwen3", "bfloat16"),
+    ("qwen3", "float32"),
+    ("qwen3", "float16"),
+    ("gemma2", "bfloat16/int8"),
+)
+_QUANTIZED_MODELS = (("qwen3/int8", "bfloat16"), ("gemma2/int4", "bfloat16"))
+_FLOAT_CASES = [
     (name, model, dtype)
-    for name, isa in internals.INSTRUCTION_SETS.items()
-    for model, dtype in (
-        ("gemma2", "bfloat16"),
-        ("qwen3", "bfloat16"),
-        ("qwen3", "float32"),
-        ("qwen3", "float16"),
-        ("gemma2", "bfloat16/int8"),
-    )
-    if dtype.startswith("bfloat16") or not isa.dot
+    for name in internals.FLOAT_INSTRUCTION_SETS
+    for model, dtype in _FLOAT_MODELS
+    if dtype.startswith("bfloat16") or not internals.INSTRUCTION_SETS[name].dot
 ]
-# Each is a case, and whether it is emulated.
-RUNS = [(case, False) for case in CASES] + [(case, True) for case in CASES if case[0] in EMULATED]
+CASES = _FLOAT_CASES + [(name, *each) for name in internals.INSTRUCTION_SETS for each in _QUANTIZED_MODELS]
+ARM_CASES = [case for case in CASES if case[0].startswith("neon")]
+# Each is a case, and whether it is emulated on AVX2.
+RUNS = [(case, False) for case in CASES] + [(case, True) for case in _FLOAT_CASES if case[0].startswith("avx512")]
+ALWAYS_NATIVE = ("avx2", "generic")  # These run on every host with AVX2.
 AVX2 = internals.INSTRUCTION_SETS["avx2"].features
 
 
@@ -44,7 +50,7 @@ def recorded():
 
 
 def key(name, model, dtype, emulated):
-    native = ", native" if name in EMULATED and not emulated else ""
+    native = "" if emulated or name in ALWAYS_NATIVE else ", native"
     return f"version {internals.kernel_version()}, {name}, {model}, {dtype}{native}"
 
 
@@ -53,8 +59,20 @@ def can_run(name, emulated):
 
 
 def compute(name, model, dtype, parent, emulated):
-    with _emulating(name) if emulated else internals.only_instruction_set(name):
-        fingerprint, logits, kv = internals.run_model(write_checkpoint(model, parent), dtype, token_ids(TOKENS))
+    low_tiles = "/" in model  # The quantised products' own tests run their full tiles.
+    with _emulating(name) if emulated else internals.only_instruction_set(name, low_tiles=low_tiles):
+        return _digests(model, dtype, parent)
+
+
+def compute_on_arm(name, model, dtype, parent, arm):
+    with internals.only_instruction_set(name, low_tiles=True):
+        return _digests(model, dtype, parent, arm)
+
+
+def _digests(model, dtype, parent, arm=None):
+    model, _, quantization = model.partition("/")
+    folder = write_checkpoint(model, parent)
+    fingerprint, logits, kv = internals.run_model(folder, quantization, dtype, token_ids(TOKENS), arm)
     return {"fingerprint": fingerprint, "logits": sha256(logits).hexdigest(), "kv": sha256(kv).hexdigest()}
 
 

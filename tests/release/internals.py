@@ -1,13 +1,12 @@
 """Everything that the release tests take from internal modules. When those move, only this file follows them."""
 
 import math
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import get_args
 from unittest import mock
 
 import msgspec
-import numpy as np
 
 from clusterctl.__main__ import app
 from clusterctl.bench.page import render_page
@@ -16,8 +15,6 @@ from clusterctl.launch.config import make_launch_spec
 from clusterctl.launch.state import StateFolder
 from llm_engine.backends.cpu import host
 from llm_engine.config import EngineOptions
-from llm_engine.core.loader import load_model
-from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
 from llm_engine.spec.errors import ErrorCode, RequestError
 from router.frontend import stored_responses
@@ -25,11 +22,12 @@ from router.frontend.grpc.calls import STATUS_CODES
 from router.frontend.http.errors import describe
 from tests.support.frontends import running_frontends
 from tests.support.local_cluster import LocalCluster
-from tests.support.stepping import Tables
+from tests.support.stepping import logits_and_kv
 from tests.support.tiles import with_low_tiles
 
 COMMAND_LINE = app
-INSTRUCTION_SETS = {isa.name: isa for isa in host.VARIANTS}
+INSTRUCTION_SETS = {isa.name: isa for isa in host.quantized_variants()}
+FLOAT_INSTRUCTION_SETS = [isa.name for isa in host.VARIANTS]
 
 
 def host_features():
@@ -46,28 +44,24 @@ def only_instruction_set(name, version=None, low_tiles=False, **changes):
     isa = replace(INSTRUCTION_SETS[name], **changes)
     if low_tiles:
         isa = with_low_tiles(isa)
-    with mock.patch.multiple(host, VARIANTS=(isa,), KERNEL_VERSION=version or host.KERNEL_VERSION):
+    version = version or host.KERNEL_VERSION
+    with mock.patch.multiple(host, VARIANTS=(isa,), quantized_variants=lambda: [isa], KERNEL_VERSION=version):
         yield
 
 
-def run_model(folder, dtype, token_ids):
-    """Returns the KV fingerprint, the bytes of every position's logits, and the bytes of the KV as it is stored."""
-    count = len(token_ids)
+def run_model(folder, quantization, dtype, token_ids, arm=None):
+    """Returns the KV fingerprint, the bytes of every position's logits, and the bytes of the KV as it is stored.
+
+    With `arm`, an `EmulatedArm`, the model runs there.
+    """
     dtype, _, kv_dtype = dtype.partition("/")  # "bfloat16/int8" names the KV cache's type too.
-    options = {"dtype": dtype, "kv_cache_dtype": kv_dtype or "auto", "num_blocks": 128, "token_budget": count}
-    config = plan_engine(EngineOptions(str(folder), device="cpu", **options))
-    layout, tables, heads = config.layout, Tables(config, 1, count), range(config.layout.kv_heads)
-    with closing(load_model(config, CoreShare(1))) as model:
-        # A long step and a step of one token take different paths through the kernels.
-        spans = range(count - 1), range(count - 1, count)
-        logits = np.concatenate([model.forward(tables.batch({0: span}, [token_ids])).copy() for span in spans])
-        assert np.isfinite(logits).all()
-        kv = b""
-        for roi in layout.needed_rois(count):
-            data = memoryview(bytearray(layout.roi_bytes(roi, len(heads))))
-            assert model.kv.read(roi.group, tables.slots(0, roi.group, range(roi.start, roi.end)), heads, data)
-            kv += data
-    return config.fingerprint, logits.tobytes(), kv
+    options = {"dtype": dtype, "kv_cache_dtype": kv_dtype or "auto", "quantization": quantization or "none"}
+    options = EngineOptions(str(folder), device="cpu", num_blocks=128, token_budget=len(token_ids), **options)
+    if arm:
+        config = arm.plan(options)
+        return config.fingerprint, *arm.call(logits_and_kv, config, token_ids)
+    config = plan_engine(options)
+    return config.fingerprint, *logits_and_kv(config, token_ids)
 
 
 @contextmanager

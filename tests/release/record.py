@@ -20,6 +20,7 @@ import yaml
 import clusterctl
 from tests.release import goldens, internals, promises, recordings, surface
 from tests.release.checkpoints import write_adapter, write_checkpoint
+from tests.support.arm import EmulatedArm, prepare_arm
 from tests.support.clusters import TestCluster
 from tests.support.stores import running_store, valkey_client
 
@@ -140,6 +141,13 @@ def record_goldens(scratch):
         key = goldens.key(name, model, dtype, emulated)
         if key not in known and goldens.can_run(name, emulated):
             known[key] = goldens.compute(name, model, dtype, scratch, emulated)
+    write_json(goldens.FILE, known)
+    if not prepare_arm():
+        sys.exit("error: Arm's goldens were not recorded, since they need qemu and an arm64 Python from Debian 12")
+    with closing(EmulatedArm()) as arm:
+        for case in goldens.ARM_CASES:
+            if (key := goldens.key(*case, emulated=True)) not in known:
+                known[key] = goldens.compute_on_arm(*case, scratch, arm)
     write_json(goldens.FILE, known)
 
 

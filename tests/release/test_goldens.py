@@ -15,6 +15,7 @@ RUNS = [
         marks=() if (case, emulated) in QUICK else pytest.mark.slow,
     )
     for case, emulated in goldens.RUNS
+    if goldens.can_run(case[0], emulated) or case not in goldens.ARM_CASES  # tests/arm runs those under qemu.
 ]
 
 
@@ -23,7 +24,7 @@ def test_each_instruction_set_gives_the_bits_that_were_recorded_on_it(checkpoint
     if not goldens.can_run(name, emulated):
         pytest.skip(f"this host lacks {'AVX2, on which the emulation runs' if emulated else name}")
     golden = goldens.recorded().get(goldens.key(name, model, dtype, emulated))
-    if not golden and not emulated and name in goldens.EMULATED:
+    if not golden and not emulated and name not in goldens.ALWAYS_NATIVE:
         pytest.skip(f"not checked: no golden was recorded on real {name}; to add one, {RECORD} on this host")
     assert golden, RECORD
     computed = goldens.compute(name, model, dtype, checkpoints, emulated)

@@ -1,17 +1,13 @@
 """Compares our decoders with Transformers on a checkpoint, such as `tiny_checkpoint(model_type, **settings)` makes."""
 
-from contextlib import closing
-
 import numpy as np
 
 from llm_engine.config import EngineOptions
-from llm_engine.core.loader import load_model
-from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
 from tests.support import reference
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.rounding import RoundedModel
-from tests.support.stepping import model_logprobs
+from tests.support.stepping import config_logprobs
 
 SEQUENCES = [np.random.default_rng(length).integers(3, VOCAB_SIZE, length).tolist() for length in (7, 24, 90)]
 
@@ -24,8 +20,7 @@ def plan(folder, backend="cpu", **options):
 
 def our_logprobs(config, chunk=13, threads=1):
     """[tokens, vocab] for all of `SEQUENCES`, which are computed together, `chunk` tokens at a time."""
-    with closing(load_model(config, CoreShare(threads))) as model:
-        return np.concatenate(model_logprobs(model, config, SEQUENCES, chunk))
+    return config_logprobs(config, SEQUENCES, chunk, threads)
 
 
 def their_logprobs(folder):

@@ -11,11 +11,11 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from llm_engine.backends.cpu.host import instructions_for
-from llm_engine.backends.cpu.products.dot import dot_for
 from llm_engine.cache.layout import hadamard_size
 from llm_engine.checkpoint.safetensors.tensor_names import usual_embedding
 from llm_engine.checkpoint.weights import open_weights
 from llm_engine.layers.parts import Matrix
+from tests.support.activations import rounded_activations, to_8_bits
 from tests.support.weight_formats import dequantize
 
 TOLERANCE = 2e-4  # of a logprob, as for float32 weights
@@ -30,24 +30,6 @@ class _Attempt(NamedTuple):
     largest_error: float
     flipped: list[float]
     near_ties: set[float]
-
-
-def rounded_activations(x, isa, matrix, to_integers=np.rint):
-    """What the kernels should make of the float32 activations [rows, inputs] for a quantised matrix, in float64."""
-    dot, inputs = dot_for(isa, matrix.format), x.shape[1]
-    if dot.operand == np.float32:
-        return x.astype(np.float64)
-    order = np.arange(inputs) if matrix.order is None else matrix.order
-    groups = np.pad(x[:, order], [(0, 0), (0, -inputs % 32)]).reshape(len(x), -1, 32)
-    largest = np.abs(groups).max(axis=-1, keepdims=True)
-    if dot.bounds_pairs:
-        largest = np.maximum(largest, np.abs(groups[..., ::2] + groups[..., 1::2]).max(axis=-1, keepdims=True))
-    return _to_8_bits(groups, largest, to_integers).reshape(len(x), -1)[:, np.argsort(order)]
-
-
-def _to_8_bits(values, largest, to_integers):
-    limit = np.float32(127)
-    return to_integers(values * (limit / np.maximum(largest, 1e-30))).astype(np.float64) * largest / limit
 
 
 class RoundedModel(TorchFunctionMode):
@@ -159,4 +141,4 @@ class _RoundedCache(DynamicCache):
 
     def _round(self, heads):
         largest = heads.abs().amax(-1, keepdim=True).numpy()
-        return torch.from_numpy(_to_8_bits(heads.numpy(), largest, self._to_integers)).float()
+        return torch.from_numpy(to_8_bits(heads.numpy(), largest, self._to_integers)).float()

@@ -1,8 +1,12 @@
 """Steps a model or an attention backend by hand, without the scheduler."""
 
+from contextlib import closing
+
 import numpy as np
 
 from llm_engine.cache.layout import NULL_BLOCK
+from llm_engine.core.loader import load_model
+from llm_engine.parallel.cores import CoreShare
 from llm_engine.spec.batch import Batch, States
 
 
@@ -58,3 +62,26 @@ def model_logprobs(model, config, sequences, chunk):
         for row, part in zip(spans, np.split(logprobs, batch.query_starts[1:-1]), strict=True):
             rows[row].append(part)
     return [np.concatenate(parts) for parts in rows]
+
+
+def config_logprobs(config, sequences, chunk, threads=1):
+    """[tokens, vocab] for one sequence after another, from a model that is loaded for them."""
+    with closing(load_model(config, CoreShare(threads))) as model:
+        return np.concatenate(model_logprobs(model, config, sequences, chunk))
+
+
+def logits_and_kv(config, token_ids):
+    """The bytes of every position's logits, and the bytes of the KV as it is stored."""
+    count = len(token_ids)
+    layout, tables, heads = config.layout, Tables(config, 1, count), range(config.layout.kv_heads)
+    with closing(load_model(config, CoreShare(1))) as model:
+        # A long step and a step of one token take different paths through the kernels.
+        spans = range(count - 1), range(count - 1, count)
+        logits = np.concatenate([model.forward(tables.batch({0: span}, [token_ids])).copy() for span in spans])
+        assert np.isfinite(logits).all()
+        kv = b""
+        for roi in layout.needed_rois(count):
+            data = memoryview(bytearray(layout.roi_bytes(roi, len(heads))))
+            assert model.kv.read(roi.group, tables.slots(0, roi.group, range(roi.start, roi.end)), heads, data)
+            kv += data
+    return logits.tobytes(), kv

@@ -1,5 +1,7 @@
 """Arguments of `tiny_checkpoint` for the settings that real checkpoints vary."""
 
+from tests.support.checkpoints import VOCAB_SIZE
+
 
 def _rope(rope_type, **parameters):
     return {"rope_type": rope_type, "rope_theta": 10000.0, **parameters}
@@ -40,4 +42,16 @@ FALLBACK_VARIANTS = {  # by the word that the note at start must hold
     "stablelm": {"family": "stablelm", "intermediate_size": 32, "num_key_value_heads": 2},  # rotates part of a head
     # This family states its windows only through its masks.
     "gelu": {"family": "qwen2_moe", "hidden_act": "gelu"},
+}
+# No size fills a vector, a pair or a panel, and a window spans several blocks.
+AWKWARD = {
+    "family": "gemma3_text",
+    "hidden_size": 75,
+    "intermediate_size": 101,
+    "vocab_size": VOCAB_SIZE + 3,
+    "num_attention_heads": 5,
+    "num_key_value_heads": 1,
+    "head_dim": 70,
+    "sliding_window": 37,
+    "attention_bias": True,
 }

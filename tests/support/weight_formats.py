@@ -1,7 +1,6 @@
 """These formats cover every parameter of a `WeightFormat`, and `random_matrix` fills one."""
 
 import numpy as np
-import torch
 
 from llm_engine.checkpoint.quantization.quantized import NVFP4, QuantizedMatrix, levels_of
 from llm_engine.spec.formats import WeightFormat
@@ -47,6 +46,13 @@ def random_matrix(weight_format, seed=0, outputs=OUTPUTS, inputs=INPUTS):
     )
 
 
+def _from_e4m3(codes):
+    """These FP8 numbers have a sign, four bits of exponent with a bias of 7, and three bits of fraction."""
+    exponent, fraction = codes >> 3 & 15, codes & 7
+    sizes = np.where(exponent, np.ldexp(1 + fraction / 8, exponent.astype(int) - 7), fraction / 8 / 2**6)
+    return np.where(codes >> 7, -sizes, sizes).astype(np.float32)
+
+
 def dequantize(matrix):
     """Return the weights of a `QuantizedMatrix` as float32 [outputs, inputs]."""
     inputs = matrix.codes.shape[1]
@@ -60,7 +66,7 @@ def dequantize(matrix):
 
     multipliers = matrix.scale_multipliers
     if matrix.format.fp8_multipliers:
-        multipliers = torch.tensor(multipliers).view(torch.float8_e4m3fn).float().numpy()
+        multipliers = _from_e4m3(multipliers)
     weights = levels_of(matrix.format)[matrix.codes] * per_input(matrix.scales, multipliers)
     if matrix.offsets is not None:
         weights += per_input(matrix.offsets, matrix.offset_multipliers)

@@ -14,7 +14,6 @@ import pytest
 import llm_engine
 from llm_engine.backends.cpu import host
 from llm_engine.backends.cpu.codegen import jit
-from llm_engine.backends.cpu.codegen.jit import compile_object
 from llm_engine.backends.cpu.decoder import CompiledDecoder, prepare
 from llm_engine.config import EngineOptions
 from llm_engine.parallel.cores import CoreShare
@@ -23,26 +22,13 @@ from llm_engine.spec.errors import StartError
 from tests.support import reference
 from tests.support.checkpoints import SMOLLM2, TUNED_FAMILIES, VOCAB_SIZE, WINDOW, tiny_checkpoint
 from tests.support.stepping import Tables, model_logprobs
-from tests.support.variants import TUNED_VARIANTS
+from tests.support.variants import AWKWARD, TUNED_VARIANTS
 
 # The longest crosses two edges of attention's segments.
 LENGTHS = (1, WINDOW - 1, WINDOW + 1, 47, 530)
 SEQUENCES = [np.random.default_rng(length).integers(3, VOCAB_SIZE, length).tolist() for length in LENGTHS]
-# No size fills a vector, a pair or a panel, and a window spans several blocks.
-AWKWARD = {
-    "family": "gemma3_text",
-    "hidden_size": 75,
-    "intermediate_size": 101,
-    "vocab_size": VOCAB_SIZE + 3,
-    "num_attention_heads": 5,
-    "num_key_value_heads": 1,
-    "head_dim": 70,
-    "sliding_window": 37,
-    "attention_bias": True,
-}
 RUNNABLE = [isa for isa in host.VARIANTS if host.host_features() >= set(isa.features)]
 SETUPS = [(isa, dtype) for isa in RUNNABLE for dtype in ("bfloat16", "float32") if dtype == "bfloat16" or not isa.dot]
-NEON = next(isa for isa in host.VARIANTS if isa.name == "neon")
 
 
 def plan(folder, **options):
@@ -156,19 +142,6 @@ def test_rows_without_logits_still_leave_their_kv(rows):
 def test_a_buffer_of_the_wrong_size_is_refused():
     with open_model(plan(tiny_checkpoint())) as model, pytest.raises(ValueError, match="not the KV of 16 tokens"):
         model.kv.read(0, np.arange(16, dtype=np.int32), range(2), memoryview(bytearray(64)))
-
-
-@pytest.mark.slow
-def test_the_neon_tiles_are_right_and_compile_for_arm(monkeypatch):
-    portable = replace(NEON, features=())
-    monkeypatch.setattr(host, "VARIANTS", (portable,))
-    config = awkward_config(portable, "bfloat16")
-    assert_matches_transformers(config)
-    with open_model(config) as model:
-        kernels = {call.specialisation.kernel: call.specialisation for call in model.program.calls}
-    for special in kernels.values():
-        code = compile_object(special._replace(isa=NEON), "kernel", "aarch64-unknown-linux-gnu")
-        assert int.from_bytes(code[18:20], "little") == 183  # the ELF header's number for AArch64
 
 
 def test_kernels_that_this_host_lacks_are_refused():

@@ -16,7 +16,7 @@ from llm_engine.backends.cpu.products.linear_layers import LinearLayers
 from llm_engine.backends.cpu.threads import Program, ThreadTeam
 from llm_engine.layers.parts import Linear, Matrix
 from llm_engine.parallel.cores import CoreShare
-from tests.support.rounding import rounded_activations
+from tests.support.activations import rounded_activations
 from tests.support.tiles import with_low_tiles
 from tests.support.weight_formats import FORMATS, INPUTS, OUTPUTS, ROWS, dequantize, random_matrix
 
