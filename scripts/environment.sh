@@ -77,8 +77,8 @@ prepare_arm() {
         mkdir -p "$arm/apt/lists/partial" && cd "$arm/apt" &&
             { "${apt[@]}" update || true; } && # One source that fails need not be the one with these packages.
             "${apt[@]}" download qemu-user-static "${packages[@]/%/:arm64}" &&
-            dpkg-deb --fsys-tarfile qemu-user-static_*.deb |
-            tar --extract --directory .. --strip-components 3 ./usr/bin/qemu-aarch64-static &&
+            tar --extract --file <(dpkg-deb --fsys-tarfile qemu-user-static_*.deb) --directory .. \
+                --strip-components 3 ./usr/bin/qemu-aarch64-static &&
             rm -f qemu-user-static_*.deb &&
             find . -name '*.deb' -print0 | xargs -0 -I {} dpkg-deb --extract {} ../root &&
             "$venv/bin/python" -m pip install --quiet --no-compile --target ../site-packages --only-binary :all: \

@@ -62,8 +62,9 @@ VARIANTS = (  # fastest first, but see `host_arithmetic`
 )
 
 
-_ARM_INTEGER_DOTS = {"i8mm": ("dotprod", "i8mm"), "dot": ("dotprod",)}
-_INTEGER_DOTS = {  # by variant, fastest first: the suffix of its name, and the features, for a dot product of bytes
+_ARM_INTEGER_DOTS: dict[str, tuple[str, ...]] = {"i8mm": ("dotprod", "i8mm"), "dot": ("dotprod",)}
+# By variant, fastest first: the suffix of its name, and the features, for a dot product of bytes.
+_INTEGER_DOTS: dict[str, dict[str, tuple[str, ...]]] = {
     "avx512-bf16": {"vnni": ("avx512vnni",)},
     "avx512": {"vnni": ("avx512vnni",)},
     "avx2": {"vnni": ("avxvnni",)},
