@@ -34,9 +34,9 @@ def test_each_processor_takes_the_best_instructions_that_it_has(cpu, features, f
     assert [each.split("/")[1] for each in chosen] == [for_floats, for_quantized]
 
 
-@pytest.mark.parametrize("file", ["test_numbers.py", "test_quantized.py", "test_routing.py", "test_threads.py"])
+@pytest.mark.parametrize("file", ["numbers", "quantized", "routing", "strands", "threads"])
 def test_the_kernels_own_tests_pass(arm, file):
-    assert run_pytest(arm, f"{KERNEL_TESTS}/{file}", "-k", f"not ({ONLY_COMPILE})") == pytest.ExitCode.OK
+    assert run_pytest(arm, f"{KERNEL_TESTS}/test_{file}.py", "-k", f"not ({ONLY_COMPILE})") == pytest.ExitCode.OK
 
 
 def test_llvm_on_the_oldest_processor_compiles_kernels_that_are_right(tmp_path, monkeypatch):

@@ -9,8 +9,4 @@ LOW_TILE_ROWS = 2
 
 
 def with_low_tiles(isa):
-    return replace(
-        isa,
-        linear_tile=isa.linear_tile._replace(rows=LOW_TILE_ROWS),
-        attention_tile=isa.attention_tile._replace(rows=LOW_TILE_ROWS),
-    )
+    return replace(isa, tile=isa.tile._replace(rows=LOW_TILE_ROWS))

@@ -10,7 +10,7 @@ from llm_engine.backends.cpu.arm import arm_features, has_apple_cores
 from llm_engine.spec.errors import StartError
 from llm_engine.spec.formats import DType
 
-KERNEL_VERSION = 1
+KERNEL_VERSION = 2
 """Raise this whenever a change to the kernels changes any bit of a result: it is part of every KV key."""
 
 
@@ -26,8 +26,7 @@ class Instructions:
     name: str
     features: tuple[str, ...]  # what the processor must have, by LLVM's names
     lanes: int  # float32 values in a vector register
-    linear_tile: TileShape
-    attention_tile: TileShape
+    tile: TileShape
     dot: bool = False  # products take bfloat16 pairs; otherwise they widen to float32
 
     @property
@@ -37,12 +36,12 @@ class Instructions:
     @property
     def panel(self) -> int:
         """A tile of a linear layer has this many outputs."""
-        return self.lanes * self.linear_tile.vectors
+        return self.lanes * self.tile.vectors
 
     @property
     def integer_tile_rows(self) -> int:
-        """A tile of quantised weights has this many rows, which leaves registers for unpacking the codes."""
-        return min(self.linear_tile.rows, 8 if self.lanes == 16 else 5)
+        """A tile of quantised weights has this many rows, as it holds an integer and a float for each sum."""
+        return min(self.tile.rows, 6 if self.lanes == 16 else 4 if "i8mm" in self.features else 5)
 
     @property
     def operand_dtype(self) -> DType:
@@ -53,12 +52,12 @@ class Instructions:
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 VARIANTS = (  # fastest first, but see `host_arithmetic`
-    Instructions("avx512-bf16", (*_AVX512, "avx512bf16"), 16, TileShape(12, 2), TileShape(6, 4), dot=True),
-    Instructions("avx512", _AVX512, 16, TileShape(12, 2), TileShape(12, 2)),
-    Instructions("avx2", _AVX2, 8, TileShape(5, 2), TileShape(5, 2)),
-    Instructions("neon-bf16", ("neon", "bf16"), 4, TileShape(5, 4), TileShape(5, 4), dot=True),
-    Instructions("neon", ("neon",), 4, TileShape(5, 4), TileShape(5, 4)),
-    Instructions("generic", (), 4, TileShape(4, 2), TileShape(4, 2)),
+    Instructions("avx512-bf16", (*_AVX512, "avx512bf16"), 16, TileShape(12, 2), dot=True),
+    Instructions("avx512", _AVX512, 16, TileShape(12, 2)),
+    Instructions("avx2", _AVX2, 8, TileShape(5, 2)),
+    Instructions("neon-bf16", ("neon", "bf16"), 4, TileShape(5, 4), dot=True),
+    Instructions("neon", ("neon",), 4, TileShape(5, 4)),
+    Instructions("generic", (), 4, TileShape(4, 2)),
 )
 
 

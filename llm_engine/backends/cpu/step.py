@@ -4,13 +4,23 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from llm_engine.backends.cpu.attention.attend import FIRST_ROW, ITEM_WORDS, OUT_ROW, TOKENS, attend, item_tokens
+from llm_engine.backends.cpu.attention.attend import (
+    FIRST_ROW,
+    ITEM_WORDS,
+    OUT_ROW,
+    TOKENS,
+    attend,
+    item_tokens,
+    merge_strands,
+)
 from llm_engine.backends.cpu.attention.rotary import rotate_and_store, rotate_queries
+from llm_engine.backends.cpu.attention.softmax import SUMS
+from llm_engine.backends.cpu.attention.strands import SPLIT_ROWS, STRANDS
 from llm_engine.backends.cpu.codegen.arrays import NUMPY_TYPES, Array
 from llm_engine.backends.cpu.codegen.flow import Variable, declare_tasks, loop
 from llm_engine.backends.cpu.codegen.jit import Call
 from llm_engine.backends.cpu.codegen.values import Index, Value, minimum
-from llm_engine.backends.cpu.host import Instructions
+from llm_engine.backends.cpu.host import Instructions, memory_streams
 from llm_engine.backends.cpu.images import ImageBatch
 from llm_engine.backends.cpu.memory import round_up, zeros
 from llm_engine.backends.cpu.pages import BLOCK, PagedKV
@@ -32,13 +42,14 @@ class InputBatch:
     """Holds the KV pool and the batch. `every` is all its tokens, and `wanted` those that need logits."""
 
     def __init__(self, isa: Instructions, config: EngineConfig, heads: int) -> None:
-        if config.layout.int8:
-            isa = replace(isa, dot=False)  # Codes are widened to float32, so the queries are float32 too.
+        if config.layout.int8 and config.layout.page.planes == 1:
+            isa = replace(isa, dot=False)  # A latent is scaled as it is widened, which bfloat16 would round.
         self.isa, self._layout = isa, config.layout
         layout, budget = config.layout, config.token_budget
         self.kv = PagedKV(isa, layout, config.num_blocks)
         self.images = ImageBatch(isa, config.vision, budget) if config.vision else None
         self._counts = counts = zeros(np.int32, 4)
+        self.longest = zeros(np.int32, 1)  # the most keys that a token of the step can see
         self.token_ids, self.positions, self._sequences, self._logit_rows = zeros(np.int32, 4, budget)
         self._starts = zeros(np.int32, config.max_num_seqs + 1)
         self._tables = zeros(np.int32, config.max_num_seqs, len(layout.groups), layout.blocks_for(config.max_model_len))
@@ -54,6 +65,10 @@ class InputBatch:
                 round_up(own.head_dim, isa.lanes),
             )
             for own in set(layout.kv.values())
+        }
+        self._partials = {
+            dim: zeros(np.float32, len(own), STRANDS, SPLIT_ROWS * own.shape[2], SUMS + own.shape[3])
+            for dim, own in self._queries.items()
         }
         self.plan = Call(
             plan,
@@ -77,7 +92,8 @@ class InputBatch:
         self.positions[:tokens] = batch.positions
         self._logit_rows[:wanted] = batch.logit_rows
         self._starts[: sequences + 1] = batch.query_starts
-        blocks = max(batch.positions.tolist(), default=0) // BLOCK + 1
+        self.longest[0] = longest = max(batch.positions.tolist(), default=0) + 1
+        blocks = -(-longest // BLOCK)
         self._tables[:sequences, :, :blocks] = batch.block_tables[batch.table_rows, :, :blocks]
         if self.images:
             self.images.load(batch)
@@ -92,12 +108,17 @@ class InputBatch:
         arguments |= {"queries": self._queries[dim], "kv_heads": len(self._queries[dim]), "int8": self._layout.int8}
         return Call(rotate_queries, self.isa, rows=rows.count, row_indices=rows.indices, dim=dim, **arguments)
 
-    def attend(self, layer: int, rows: Rows, **arguments: object) -> Call:
-        """Bind `attend`, which writes one layer's attention output for `rows`."""
-        work, window = {"item_count": rows.item_count, "items": rows.items}, self._layout.kv[layer].window
-        if self.images and self.images.vision.is_bidirectional(window):
-            arguments["last_seen"] = self.images.last_seen
-        return Call(attend, self.isa, **work, window=window, **arguments, **self._shared(layer))
+    def attend(self, layer: int, rows: Rows, **arguments: object) -> list[Call]:
+        """Bind the kernels that write one layer's attention output for `rows`."""
+        kv = self._layout.kv[layer]
+        arguments |= {"rows": rows.count, "longest": self.longest, "partials": self._partials[kv.head_dim]}
+        work = {"item_count": rows.item_count, "items": rows.items, **self._shared(layer)}
+        if self.images and self.images.vision.is_bidirectional(kv.window):
+            work["last_seen"] = self.images.last_seen
+        return [
+            Call(attend, self.isa, **work, window=kv.window, streams=memory_streams(), **arguments),
+            Call(merge_strands, self.isa, kv_heads=kv.kv_heads, dim=kv.head_dim, **arguments),
+        ]
 
     def paging(self, layer: int) -> dict[str, np.ndarray]:
         """Return the arguments by which a kernel finds each token's page of a layer's KV."""

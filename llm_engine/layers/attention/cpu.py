@@ -41,7 +41,7 @@ def kernels(layer: Attention, space: Workspace, rows: Rows) -> Kernels:
     attended = space.buffers.get("attended", space.operand, query_size)
     ungated = space.buffers.get("ungated", np.float32, query_size) if layer.gates or layer.head_gate else attended
     sinks = space.vector(layer.sink_scores)
-    yield step.attend(kv_layer, rows, out=ungated, scale=layer.scale, cap=layer.softcap, sinks=sinks)
+    yield from step.attend(kv_layer, rows, out=ungated, scale=layer.scale, cap=layer.softcap, sinks=sinks)
     arrays = {"row_indices": rows.indices, "attended": ungated, "out": attended}
     if layer.gates:
         yield space.call(gate_heads, rows, **arrays, projected=projected, **heads)

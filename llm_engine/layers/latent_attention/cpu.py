@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from llm_engine.backends.cpu.attention.softmax import SUMS
 from llm_engine.backends.cpu.codegen.jit import Call
 from llm_engine.backends.cpu.norm import add_norm
 from llm_engine.backends.cpu.step import Rows
 from llm_engine.backends.cpu.workspace import Kernels, Workspace
 from llm_engine.layers.attention.cpu import scale_queries
-from llm_engine.layers.latent_attention.cpu_attend import SUMS, attend_latents, finish_latents, max_split_rows
+from llm_engine.layers.latent_attention.cpu_attend import attend_latents, finish_latents, max_split_rows
 from llm_engine.layers.latent_attention.cpu_heads import (
     join_heads,
     join_queries,
@@ -22,6 +23,7 @@ from llm_engine.layers.latent_attention.cpu_heads import (
     split_queries,
     store_latents,
 )
+from llm_engine.layers.latent_attention.cpu_segment import segment_size
 from llm_engine.layers.latent_attention.spec import LatentAttention
 from llm_engine.layers.moe.cpu_products import multiply_experts
 from llm_engine.layers.moe.cpu_routing import GROUP_WORDS
@@ -60,10 +62,11 @@ def kernels(layer: LatentAttention, space: Workspace, rows: Rows) -> Kernels:
 
     split_rows = max_split_rows(token_budget=len(projected))
     softmax: dict[str, Any] = {"partials": wide, "rank": rank, "scale": layer.scale, "split_rows": split_rows}
+    softmax["longest"] = step.longest
     work = {"rows": rows.count, "item_count": rows.item_count, "items": rows.items}
     yield Call(attend_latents, step.isa, **work, queries=queries, **softmax, **paging)
     sums = by_slot.get("sums of latents", space.operand, rank)
-    yield call(finish_latents, slots=slots, **softmax, out=sums, int8=int8)
+    yield call(finish_latents, slots=slots, **softmax, out=sums, segment=segment_size(queries.dtype), int8=int8)
 
     values = by_slot.get("head values", space.operand, layer.value_dim)
     attended = by_token.get("attended", space.operand, layer.out.inputs)

@@ -27,18 +27,23 @@ from llm_engine.backends.cpu.products.tile import Tile
 _CHANNEL_BYTES = 256  # of one channel of a whole segment, so that 576 channels of keys and values take under 300 KB
 
 
+def segment_size(operand: np.dtype) -> int:
+    """Return the tokens in a segment."""
+    return _CHANNEL_BYTES // operand.itemsize
+
+
 class LatentSegment:
     """It has the `Scores` that a softmax works on. `table` is the block table of the task's sequence."""
 
     def __init__(self, isa: Instructions, pages: Array, table: Array, operand: np.dtype, rank: int) -> None:
         self._isa, self._pages, self._table, self._rank = isa, pages, table, rank
         self._dim, self._pair = Page(pages[0, 0]).dim, pair_of(operand)
-        self._columns = isa.attention_tile.vectors * isa.lanes  # of a tile
-        self.size = _CHANNEL_BYTES // operand.itemsize  # in tokens
+        self._columns = isa.tile.vectors * isa.lanes  # of a tile
+        self.size = segment_size(operand)
         self.stride = max(BLOCK, self._columns)
         self.value_dim = round_up(rank, self._columns)  # The channels after `rank` hold anything, and meet no other.
-        self.scores = scratch(np.float32, isa.attention_tile.rows, self.size)
-        self._weights = scratch(operand, isa.attention_tile.rows, self.size)
+        self.scores = scratch(np.float32, isa.tile.rows, self.size)
+        self._weights = scratch(operand, isa.tile.rows, self.size)
         self._keys = scratch(operand, self.size // BLOCK, 1, max(self._dim, self.value_dim) * BLOCK)  # as pages
         self._values = scratch(operand, self.value_dim // self._columns, self.size * self._columns)
 
@@ -87,7 +92,7 @@ class LatentSegment:
     def score(self, queries: Array, height: Value, fetch: Value) -> None:
         """Fill `scores` with the products of `height` queries and the keys. With `fetch`, prefetch as many."""
         isa = self._isa
-        for rows in cases(height, range(1, isa.attention_tile.rows + 1)):
+        for rows in cases(height, range(1, isa.tile.rows + 1)):
             with loop(0, self.width, self._columns) as start:
                 tokens = [start + at for at in range(0, self._columns, isa.lanes)]
                 pages = [Page(self._keys[token // BLOCK]) for token in tokens]
@@ -107,9 +112,9 @@ class LatentSegment:
     def add_values(self, sums: Array, height: Value) -> None:
         """Add the segment's latents, times their weights, to `height` rows of `sums`."""
         isa, columns = self._isa, self._columns
-        for rows in cases(height, range(1, isa.attention_tile.rows + 1)):
+        for rows in cases(height, range(1, isa.tile.rows + 1)):
             with loop(0, self.value_dim // columns) as strip:
-                tile = Tile(isa, rows, isa.attention_tile.vectors, sums.rows_from(0, strip * columns))
+                tile = Tile(isa, rows, isa.tile.vectors, sums.rows_from(0, strip * columns))
                 with loop(0, self._blocks * BLOCK, self._pair) as token:
                     values = self._values[strip, token * columns]
                     tile.step(self._weights, token, [values[at * self._pair] for at in range(0, columns, isa.lanes)])

@@ -10,12 +10,13 @@ import numpy as np
 from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES, Array, scratch
 from llm_engine.backends.cpu.codegen.flow import declare_tasks, loop, spans, when
 from llm_engine.backends.cpu.codegen.jit import ArrayType, Call
-from llm_engine.backends.cpu.codegen.values import Value, constant
+from llm_engine.backends.cpu.codegen.values import Value
 from llm_engine.backends.cpu.host import Instructions
+from llm_engine.backends.cpu.products.activations import Rounding, quantize_row, quantize_rows
 from llm_engine.backends.cpu.products.linear import LEAST_BLOCK_TILES, apply_gate, linear, panel_outputs
 from llm_engine.backends.cpu.products.linear_layers import LinearLayers
 from llm_engine.backends.cpu.products.lora import SHARED_ROWS, shrink_in_order
-from llm_engine.backends.cpu.products.quantized import SUMMARY_WORDS, quantize_rows, quantized_linear
+from llm_engine.backends.cpu.products.quantized import quantized_linear
 from llm_engine.backends.cpu.products.tile import row_tiles
 from llm_engine.backends.cpu.rows import scatter_rows, task_rows
 from llm_engine.layers.moe.cpu_routing import EXPERT, FIRST_SLOT, SLOTS
@@ -61,7 +62,7 @@ def scatter_and_multiply(
     first = next(iter(stages[0].values()))
     kernels = [next(iter(stage.values())).args[0] for stage in stages]
     if kernels == [quantize_rows, quantized_linear] and first.keywords["order"] is None:
-        options = ("activations", "summaries", "inputs", "bounds_pairs")
+        options = ("activations", "summaries", "rounding")
         yield scatter(quantize_and_scatter, **{name: first.keywords[name] for name in options})
         del stages[0]
     else:
@@ -107,7 +108,7 @@ def for_each_expert(
     if "panels" in arguments:
         tasks = arguments["out"].shape[1] // panel_outputs(isa, arguments["activation"])
         # The kernel takes so many rows as one block, for which its tasks are just the panels.
-        max_rows = LEAST_BLOCK_TILES * (isa.linear_tile.rows if name == "linear" else isa.integer_tile_rows)
+        max_rows = LEAST_BLOCK_TILES * (isa.tile.rows if name == "linear" else isa.integer_tile_rows)
     else:
         tasks, max_rows = 1, 64 * SHARED_ROWS if name == shrink_in_order.__name__ else 1
     declare_tasks(task, rows.load() * tasks)
@@ -133,18 +134,14 @@ def quantize_and_scatter(
     source: Array,
     activations: Array,
     summaries: Array,
-    inputs: int,
-    bounds_pairs: bool,
+    rounding: Rounding,
 ) -> None:
     """Quantise each row of `source` into the first of its `slots`, and copy the result to the others."""
-    one_row, groups = scratch(np.int32, 1), -(-inputs // GROUP)
     with task_rows(task, rows) as row:
         first = slots[row, 0].load()
-        one_row.store(1)
-        results = activations.rows_from(first), summaries.rows_from(first)
-        quantize_rows(isa, constant(0), one_row, source.rows_from(row), None, *results, inputs, bounds_pairs)
+        quantize_row(isa, source[row], None, activations[first], summaries[first], rounding)
         with loop(1, slots.shape[1]) as rank:
             slot = slots[row, rank].load()
-            for array, size in ((activations, groups * GROUP), (summaries, groups * SUMMARY_WORDS)):
+            for array, size in ((activations, rounding.groups * GROUP), (summaries, rounding.summary_words)):
                 for start, width in spans(size, LINE_BYTES // array.dtype.itemsize):
                     array[slot, start].store_bits(array[first, start].load_bits(width))

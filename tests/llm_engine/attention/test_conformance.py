@@ -234,8 +234,10 @@ def test_a_step_that_stores_a_value_that_is_not_finite_is_found_out(rig, kind, v
 @pytest.mark.parametrize("rig", [Case("cpu", "cpu", "bfloat16", "int8")], indirect=True, ids="-".join)
 @pytest.mark.parametrize("isa", host.VARIANTS, ids=lambda isa: isa.name)
 def test_the_tiles_of_every_instruction_set_read_int8_pages(rig, isa, monkeypatch):
-    """They are compiled without the set's own instructions, so that any host can run them."""
-    monkeypatch.setattr(host, "VARIANTS", (replace(isa, features=()),))
+    """They are compiled without the set's own instructions where that can be done, so that any host can run them."""
+    if isa.dot and not host.host_features() >= set(isa.features):
+        pytest.skip(f"this host lacks {isa.name}")
+    monkeypatch.setattr(host, "VARIANTS", (isa if isa.dot else replace(isa, features=()),))
     whole, chunked = rig(300), rig(300)
     assert whole.config.arithmetic == isa.arithmetic
     whole.check_step({0: range(300)})

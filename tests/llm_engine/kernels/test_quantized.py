@@ -30,7 +30,7 @@ BEST = next(isa for isa in RUNNABLE if not isa.dot)
 class Rig:
     """One linear layer, made of these matrices."""
 
-    def __init__(self, isa, *matrices, activation=None):
+    def __init__(self, isa, *matrices, activation=None, max_rows=ROWS):
         named = {str(index): matrix for index, matrix in enumerate(matrices)}
         parts = (Matrix(name, *map(range, matrix.codes.shape)) for name, matrix in named.items())
         self.isa, self.layer, self.rows = isa, Linear(tuple(parts), activation), np.zeros(1, np.int32)
@@ -38,7 +38,7 @@ class Rig:
         weights = SimpleNamespace(matrix=lambda part: named[part.name], bias=lambda part: None)
         runs = fused_runs(self.layer, formats)
         self.packed = dict(each for run, _ in runs for each in pack_linear(isa, run, weights, "float32"))
-        buffers = Buffers(ROWS, isa.panel)
+        buffers = Buffers(max_rows, isa.panel)
         self.source = buffers.get("source", np.float32, self.layer.inputs)
         self.out = buffers.get("out", np.float32, self.layer.outputs)
         self.layers = LinearLayers(isa, self.packed, formats, buffers)
@@ -89,14 +89,26 @@ def test_a_product_is_right_and_no_bit_of_it_depends_on_the_batch_or_the_threads
     assert rig.packed["0"].nbytes == matrix.format.row_bytes(INPUTS) * -(-OUTPUTS // isa.panel) * isa.panel
 
 
-@pytest.mark.parametrize(("name", "digest"), [("avx2", "a0b1f35742bc2813"), ("generic", "28ba115fb53aaf0d")])
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0", "FP8"])
+def test_many_long_rows_have_the_bits_of_one_row_at_a_time(name):
+    """The rows make two blocks, and their inputs several slices, of which the last is short and ends inside a block."""
+    isa, matrix = with_low_tiles(BEST), random_matrix(FORMATS[name], inputs=41 * 32)
+    x = np.random.default_rng(2).normal(size=(301, 41 * 32)).astype(np.float32)
+    rig = Rig(isa, matrix, max_rows=len(x))
+    together = rig.multiply(x, threads=2)
+    assert_close(together, expected(x, isa, matrix))
+    for row in (0, 149, 150, 300):
+        assert np.array_equal(rig.multiply(x[row : row + 1])[0], together[row])
+
+
+@pytest.mark.parametrize(("name", "digest"), [("avx2", "4b702991cbaef13a"), ("generic", "6583fd4f34681340")])
 def test_a_change_of_any_bit_needs_a_new_kernel_version(name, digest):
     if VARIANTS[name] not in RUNNABLE:
         pytest.skip(f"this host lacks {name}")
     isa = with_low_tiles(VARIANTS[name])
     x = (np.arange(ROWS * INPUTS, dtype=np.float32).reshape(ROWS, -1) * 37 % 1009 - 500) / 64
     products = [Rig(isa, random_matrix(FORMATS[each])).multiply(x) for each in ("Q8_0", "Q6_K", "Q4_K")]
-    assert (host.KERNEL_VERSION, sha256(np.array(products).tobytes()).hexdigest()[:16]) == (1, digest)
+    assert (host.KERNEL_VERSION, sha256(np.array(products).tobytes()).hexdigest()[:16]) == (2, digest)
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q2_K", "Q4_K", "IQ4_XS", "FP8"])
@@ -150,11 +162,12 @@ def test_a_ranks_part_has_the_same_values(name):
         ("avx512", "x86_64", "vpmaddubsw"),
         ("avx512-vnni", "x86_64", "vpdpbusd"),
         ("neon-dot", "aarch64", "sdot"),
+        ("neon-i8mm", "aarch64", "usmmla"),
     ],
 )
 def test_other_processors_get_their_dot_product_and_a_layout_that_is_right(name, machine, instruction):
     matrix, x = random_matrix(FORMATS["IQ4_XS"]), random_input()
-    rig = Rig(replace(VARIANTS[name], features=(), linear_tile=VARIANTS[name].linear_tile._replace(rows=1)), matrix)
+    rig = Rig(replace(VARIANTS[name], features=(), tile=VARIANTS[name].tile._replace(rows=1)), matrix)
     assert_close(rig.multiply(x), expected(x, rig.isa, matrix))
     special = rig.calls[-1].specialisation._replace(isa=replace(rig.isa, features=VARIANTS[name].features))
     module, target = jit.optimise(special, "kernel", f"{machine}-unknown-linux-gnu")

@@ -4,34 +4,21 @@ The keys are taken in segments on a fixed grid of absolute positions, and a key 
 exact zero. So a query's result has the same bits whichever other queries share its task.
 """
 
-import math
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES, Array, scratch
-from llm_engine.backends.cpu.codegen.flow import Variable, cases, declare_tasks, loop, spans, when
-from llm_engine.backends.cpu.codegen.values import (
-    I32,
-    Index,
-    Value,
-    ceil_div,
-    constant,
-    lane_numbers,
-    maximum,
-    minimum,
-    select,
-)
-from llm_engine.backends.cpu.functions import LOG2_E, exp2, reduce, tanh
+from llm_engine.backends.cpu.attention.segment import Int8Segment, KeyRange, Segment, segment_size
+from llm_engine.backends.cpu.attention.softmax import SUMS, Softmax
+from llm_engine.backends.cpu.attention.strands import SPLIT_ROWS, STRANDS, count_splits, strand_start
+from llm_engine.backends.cpu.codegen.arrays import Array
+from llm_engine.backends.cpu.codegen.flow import Variable, declare_tasks, loop, when
+from llm_engine.backends.cpu.codegen.values import Value, constant, maximum, minimum, select
 from llm_engine.backends.cpu.host import Instructions
-from llm_engine.backends.cpu.pages import BLOCK, KEYS, VALUES, Page
-from llm_engine.backends.cpu.products.tile import Tile, row_tiles
+from llm_engine.backends.cpu.products.tile import row_tiles
 
-SEGMENT = 256
 FIRST_ROW, TOKENS, OUT_ROW, ITEM_WORDS = range(4)
-"""An item is a few consecutive tokens of one sequence. A task is one item for one KV head."""
+"""An item is a few consecutive tokens of one sequence. A task is one item for one KV head, or one strand of that."""
 
 
 def item_tokens(group: int) -> int:
@@ -39,18 +26,11 @@ def item_tokens(group: int) -> int:
     return max(1, 48 // group)
 
 
-class KeyRange(NamedTuple):
-    """A task reads the keys of one head of one sequence, at the positions from `begin` up to `end`."""
-
-    head: Value
-    sequence: Value
-    begin: Value
-    end: Value
-
-
 def attend(
     isa: Instructions,
     task: Value,
+    rows: Array,
+    longest: Array,
     item_count: Array,
     items: Array,
     positions: Array,
@@ -58,21 +38,26 @@ def attend(
     tables: Array,
     queries: Array,
     pages: Array,
+    partials: Array,
     out: Array,
     dim: int,
     window: int | None,
     scale: float,
     cap: float | None,
+    streams: int,
     sinks: Array | None = None,
     last_seen: Array | None = None,
 ) -> None:
     """Write the attention output of one item's tokens, for all the query heads of one KV head.
 
     A head's sink is one more score in each of its softmaxes, with no value to go with it. A token sees the keys up to
-    its own position, or up to its `last_seen`.
+    its own position, or up to its `last_seen`. In a split step a task leaves the softmax of its strand in `partials`,
+    [KV heads, strands, tokens * query heads of a KV head, state], for `merge_strands`.
     """
-    count, kv_heads, group = item_count.load(), pages.shape[1], queries.shape[2]
-    declare_tasks(task, count * kv_heads)
+    count, kv_heads, group, wide_dim = item_count.load(), pages.shape[1], *queries.shape[2:]
+    segment = (Int8Segment if pages.dtype == np.int8 else Segment)(isa, pages, tables, queries.dtype, streams)
+    size, splits = segment.size, count_splits(rows, longest, SPLIT_ROWS, segment.size)
+    declare_tasks(task, count * kv_heads * splits)
 
     def first_seen(position: Value) -> Value:
         return constant(0) if window is None else maximum(0, position - window + 1)
@@ -80,258 +65,90 @@ def attend(
     def seen_end(row: Value) -> Value:
         return (positions if last_seen is None else last_seen)[row].load() + 1
 
-    def range_of(task: Value) -> KeyRange:
-        row, tokens = (items[task % count, word].load() for word in (FIRST_ROW, TOKENS))
-        begin = first_seen(positions[row].load())
-        return KeyRange(task // count, sequences[row].load(), begin, seen_end(row + tokens - 1))
+    def place_of(task: Value) -> tuple[Value, Value, Value]:
+        """Return the task's KV head, item and split."""
+        return task // splits // count, task // splits % count, task % splits
 
-    key_range, next_range = range_of(task), range_of(minimum(task + 1, count * kv_heads - 1))
-    first_row, tokens, out_row = (items[task % count, word].load() for word in (FIRST_ROW, TOKENS, OUT_ROW))
-    own_queries = replace(
-        queries[key_range.head, first_row], shape=(0, queries.shape[3])
-    )  # a row for each token and head
-    segment = (_Int8Segment if pages.dtype == np.int8 else _Segment)(isa, pages, tables, queries.dtype)
-    softmax = Softmax(isa, item_tokens(group) * group, tokens * group, queries.shape[3], scale, cap)
+    def range_of(head: Value, item: Value) -> KeyRange:
+        row, tokens = (items[item, word].load() for word in (FIRST_ROW, TOKENS))
+        return KeyRange(head, sequences[row].load(), first_seen(positions[row].load()), seen_end(row + tokens - 1))
 
-    with loop(key_range.begin // SEGMENT * SEGMENT, key_range.end, SEGMENT) as start:
-        more = start + SEGMENT < key_range.end
-        following = zip(key_range._replace(begin=start + SEGMENT), next_range, strict=True)
-        segment.open(
-            key_range._replace(begin=maximum(start, key_range.begin), end=minimum(start + SEGMENT, key_range.end)),
-            KeyRange(*(select(more, here, there) for here, there in following)),
+    head, item, split = place_of(task)
+    next_head, next_item, next_split = place_of(minimum(task + 1, count * kv_heads * splits - 1))
+    key_range, next_range = range_of(head, item), range_of(next_head, next_item)
+    next_range = next_range.segment_at(strand_start(next_split, next_range.begin, size), size)
+    first_row, tokens, out_row = (items[item, word].load() for word in (FIRST_ROW, TOKENS, OUT_ROW))
+    own_queries = replace(queries[head, first_row], shape=(0, wide_dim))  # a row for each token and head
+    query_count = tokens * group
+
+    def following(strand: Value, start: Value) -> KeyRange:
+        """Return the segment that this thread is likely to read after the one at `start`."""
+        next_strand = select(
+            strand + splits < STRANDS, strand_start(strand + splits, key_range.begin, size), key_range.end
         )
-        with row_tiles(tokens * group, isa.attention_tile.rows) as (index, first, height):
-            segment.score(own_queries.rows_from(first), height, fetch=index.equals(0))
+        start = select(start + STRANDS * size < key_range.end, start + STRANDS * size, next_strand)
+        both = zip(key_range.segment_at(start, size), next_range, strict=True)
+        return KeyRange(*(select(start < key_range.end, here, there) for here, there in both))
+
+    def add_segment(softmax: Softmax, start: Value) -> None:
+        with row_tiles(query_count, isa.tile.rows) as (_, first, height):
+            segment.score(own_queries.rows_from(first), height)
             with loop(0, height) as row:
                 token_row = first_row + (first + row) // group
-                begin, end = first_seen(positions[token_row].load()), minimum(seen_end(token_row), start + SEGMENT)
+                begin, end = first_seen(positions[token_row].load()), minimum(seen_end(token_row), start + size)
                 softmax.rebase(first + row, segment, row, begin, end)
             with loop(0, height) as row:
                 softmax.weigh(first + row, segment, row)
-            segment.add_values(softmax.sums.rows_from(first), height, fetch=index.equals(0))
+            segment.add_values(softmax.sums.rows_from(first), height)
 
-    with loop(0, tokens) as token, loop(0, group) as member:
-        head = key_range.head * group + member
-        sink = None if sinks is None else sinks[head].load()
-        softmax.finish(token * group + member, out[out_row + token, head * dim], dim, sink)
+    whole, later = (Softmax.scratch(item_tokens(group) * group, wide_dim) for _ in range(2))
+    partial = partials[head, split].rows_from(out_row * group)
+    result = Softmax(isa, whole.at_address(select(splits > 1, partial.address, whole.address)), wide_dim, scale, cap)
+    result.clear(query_count)
+    strands_done = Variable(0)
+    with loop(split, STRANDS, splits) as strand:
+        first_start = strand_start(strand, key_range.begin, size)
+        with when(first_start < key_range.end):
+            is_later = strands_done.get() > 0  # The first strand needs no merging.
+            state = later.at_address(select(is_later, later.address, result.state.address))
+            softmax = Softmax(isa, state, wide_dim, scale, cap)
+            softmax.clear(select(is_later, query_count, 0))
+            with loop(first_start, key_range.end, STRANDS * size) as start:
+                segment.open(key_range.segment_at(start, size), following(strand, start))
+                add_segment(softmax, start)
+            with when(is_later), loop(0, query_count) as row:
+                result.merge(row, later[row])
+            strands_done.set(strands_done.get() + 1)
 
-
-class _Segment:
-    """A segment finds the pages of up to SEGMENT positions, and multiplies a tile of rows by their keys and values."""
-
-    def __init__(self, isa: Instructions, pages: Array, tables: Array, operand: np.dtype) -> None:
-        self._isa, self._pages, self._tables = isa, pages, tables
-        self._dim, self._pair = Page(pages[0, 0]).dim, pages.pair
-        self._run = pages.pair  # This many terms of a sum are added for each `_fetch`.
-        self.stride = max(BLOCK, isa.attention_tile.vectors * isa.lanes)  # keys in one tile of scores
-        self.scores = scratch(np.float32, isa.attention_tile.rows, SEGMENT)
-        self._weights = scratch(operand, isa.attention_tile.rows, SEGMENT)
-        self._key_pages, self._value_pages, self._next_pages = (scratch(np.int64, SEGMENT // BLOCK) for _ in range(3))
-        self._edges = scratch(pages.dtype, 2, *pages.shape[2:])
-
-    def open(self, key_range: KeyRange, following: KeyRange) -> None:
-        """Look up the pages of `key_range`, and those of the `following` segment, which are to be prefetched."""
-        self.origin = key_range.begin // BLOCK * BLOCK  # the position of the first score
-        self._blocks = ceil_div(key_range.end - self.origin, BLOCK)
-        self.width = ceil_div(key_range.end - self.origin, self.stride) * self.stride
-        with loop(0, self.width // BLOCK) as index:
-            address = self._find(key_range, index)
-            self._key_pages[index].store(address)
-            self._value_pages[index].store(address)
-            self._next_pages[index].store(self._find(following, index))
-        self._fetch_page, self._fetch_offset = Variable(0), Variable(0)
-        self._hide_stale(key_range)
-
-    def _hide_stale(self, key_range: KeyRange) -> None:
-        """Keep what the first and the last page hold outside the range from reaching a sum."""
-        with when(key_range.begin % BLOCK > 0):
-            self._clean(key_range, constant(0), self._edges[0])
-        with when(key_range.end % BLOCK > 0):
-            self._clean(key_range, self._blocks - 1, self._edges[1])
-
-    def _find(self, key_range: KeyRange, index: Value) -> Value:
-        """Return a page's address. Table entries past the end may be stale, so the last page stands in for them."""
-        place = minimum(key_range.begin // BLOCK + index, (key_range.end - 1) // BLOCK)
-        return self._pages[self._tables[key_range.sequence, place].load(), key_range.head].address
-
-    def _page(self, addresses: Array, index: Index) -> Array:
-        return self._pages[0, 0].at_address(addresses[index].load())
-
-    def _clean(self, key_range: KeyRange, index: Value, copy: Array) -> None:
-        """Use a copy of a page's values with zeros outside the range: a weight of zero would not cancel a NaN."""
-        isa, page = self._isa, Page(self._page(self._key_pages, index))
-        lanes = isa.lanes * self._pair
-        with loop(0, BLOCK, self._pair) as token:
-            position = lane_numbers(lanes) % self._pair + (self.origin + index * BLOCK + token).convert("trunc", I32)
-            inside = _between(position, key_range.begin, key_range.end)
-            with loop(0, self._dim, isa.lanes) as dim:
-                Page(copy).value(token, dim).store_bits(select(inside, page.value(token, dim).load_bits(lanes), 0))
-        self._value_pages[index].store(copy.address)
-
-    def score(self, queries: Array, height: Value, fetch: Value) -> None:
-        """Fill `scores` with the products of `height` queries and the segment's keys."""
-        isa = self._isa
-        max_rows, vectors = self._isa.attention_tile
-        for rows in cases(height, range(1, max_rows + 1)):
-            with loop(0, self.width, vectors * isa.lanes) as start:
-                tokens = [start + v * isa.lanes for v in range(vectors)]
-                pages = [self._page(self._key_pages, token // BLOCK) for token in tokens]
-                tile = Tile(isa, rows, vectors)
-                for dim in self._terms(self._dim, vectors, fetch):
-                    keys = [Page(page).key(token % BLOCK, dim) for page, token in zip(pages, tokens, strict=True)]
-                    tile.step(queries, dim, keys)
-                self._store_scores(tile, start)
-
-    def _store_scores(self, tile: Tile, start: Value) -> None:
-        tile.store(self.scores.rows_from(0, start))
-
-    def store_weights(self, tile_row: Value, start: Value, weights: Value) -> None:
-        self._weights[tile_row, start].store(weights)
-
-    def add_values(self, sums: Array, height: Value, fetch: Value) -> None:
-        """Add the segment's values, times their weights, to `height` rows of `sums`."""
-        isa = self._isa
-        max_rows, vectors = self._isa.attention_tile
-        for rows in cases(height, range(1, max_rows + 1)):
-            for start, width in spans(self._dim, vectors * isa.lanes):
-                tile = Tile(isa, rows, width // isa.lanes, sums.rows_from(0, start))
-                with loop(0, self._blocks) as index:
-                    page = Page(self._page(self._value_pages, index))
-                    dims = [start + at for at in range(0, width, isa.lanes)]
-                    for token in self._terms(BLOCK, len(dims), fetch):
-                        tile.step(self._weights, index * BLOCK + token, [page.value(token, dim) for dim in dims])
-                tile.store(sums.rows_from(0, start))
-
-    def _terms(self, depth: int, vectors: int, fetch: Value) -> Iterator[Value]:
-        """Emit the loop over the depth of a product, yielding the depth of each step of a tile."""
-        with loop(0, depth, self._run) as first:
-            with when(fetch):
-                self._fetch(vectors)
-            for term in range(0, self._run, self._pair):
-                yield first + term
-
-    def _fetch(self, vectors: int) -> None:
-        """Bring as much of the following segment from memory as one run of terms reads of this one.
-
-        The pages take turns, because several streams come faster than one.
-        """
-        size_bytes = vectors * self._isa.lanes * self._run * self._pages.dtype.itemsize
-        page, offset = self._fetch_page.get(), self._fetch_offset.get()
-        for line in range(0, size_bytes, LINE_BYTES):
-            self._page(self._next_pages, page).skip_bytes(offset + line).prefetch()
-        last = page + 1 >= self._blocks
-        self._fetch_page.set(select(last, 0, page + 1))
-        self._fetch_offset.set(select(last, offset + size_bytes, offset))
+    with when(splits.equals(1)), loop(0, tokens) as token, loop(0, group) as member:
+        _finish(result, token * group + member, out[out_row + token], head * group + member, dim, sinks)
 
 
-class _Int8Segment(_Segment):
-    """A segment that multiplies by int8 codes. A key's scale goes on its score, and a value's scale on its weight."""
-
-    def __init__(self, isa: Instructions, pages: Array, tables: Array, operand: np.dtype) -> None:
-        super().__init__(isa, pages, tables, operand)
-        self._run = 4
-        self._scales = scratch(np.float32, 2, SEGMENT)
-
-    def _hide_stale(self, key_range: KeyRange) -> None:
-        """Gather the segment's scales, with zeros outside the range. Stale codes are finite, and so do no harm."""
-        with loop(0, self.width // BLOCK) as index:
-            page = Page(self._page(self._key_pages, index))
-            following = self._page(self._next_pages, index)
-            position = lane_numbers(BLOCK) + (self.origin + index * BLOCK).convert("trunc", I32)
-            inside = _between(position, key_range.begin, key_range.end)
-            for kind in (KEYS, VALUES):
-                self._scales[kind, index * BLOCK].store(select(inside, page.scale(kind, 0).load(BLOCK), 0.0))
-                # `_fetch` covers as many bytes as the codes take, which leaves out a page's last two lines.
-                following.skip_bytes(2 * BLOCK * self._dim + kind * LINE_BYTES).prefetch()
-
-    def _store_scores(self, tile: Tile, start: Value) -> None:
-        tile.scale(self._scales[KEYS, start])
-        super()._store_scores(tile, start)
-
-    def store_weights(self, tile_row: Value, start: Value, weights: Value) -> None:
-        super().store_weights(tile_row, start, weights * self._scales[VALUES, start].load(weights.lanes))
+def merge_strands(
+    isa: Instructions,
+    task: Value,
+    rows: Array,
+    longest: Array,
+    partials: Array,
+    out: Array,
+    kv_heads: int,
+    dim: int,
+    scale: float,
+    cap: float | None,
+    sinks: Array | None = None,
+) -> None:
+    """In a split step, write the attention output of one token, for all the query heads of one KV head."""
+    group, wide_dim = partials.shape[2] // SPLIT_ROWS, partials.shape[3] - SUMS
+    splits = count_splits(rows, longest, SPLIT_ROWS, segment_size(isa))
+    declare_tasks(task, select(splits > 1, rows.load() * kv_heads, 0))
+    token, head = task % rows.load(), task // rows.load()
+    result = Softmax(isa, partials[head, 0], wide_dim, scale, cap)
+    with loop(0, group) as member:
+        row = token * group + member
+        with loop(1, splits) as split:
+            result.merge(row, partials[head, split, row])
+        _finish(result, row, out[token], head * group + member, dim, sinks)
 
 
-class Scores(Protocol):
-    """The scores of one tile of rows for the keys of a segment."""
-
-    scores: Array  # [rows of a tile, keys]
-    origin: Value  # the position of the first key
-    width: Value  # the keys, rounded up to a multiple of `stride`
-    stride: int
-
-    def store_weights(self, tile_row: Value, start: Value, weights: Value) -> None:
-        """Keep some of a row's softmax weights, for the product with the values."""
-
-
-class Softmax:
-    """An online softmax keeps each row's highest score, and relative to it the total weight and weighted values."""
-
-    NO_PEAK = -1e30  # finite, since a row may see none of its task's first segment
-
-    def __init__(
-        self, isa: Instructions, max_rows: int, rows: Value, dim: int, scale: float, cap: float | None
-    ) -> None:
-        self._isa, self._scale, self._cap = isa, scale, cap
-        self._to_exponent = (cap or scale) * LOG2_E
-        self._peaks = scratch(np.float32, max_rows)
-        self._totals = scratch(np.float32, max_rows, isa.lanes)
-        self.sums = scratch(np.float32, max_rows, dim)
-        with loop(0, rows) as row:
-            self._peaks[row].store(self.NO_PEAK)
-            self._totals[row].store(constant(0.0, isa.lanes))
-            self.sums[row].store(constant(0.0, dim))
-
-    def rebase(self, row: Value, segment: Scores, tile_row: Value, begin: Value, end: Value) -> None:
-        """Mask the scores outside the positions from `begin` up to `end`, and rescale the row to its new maximum."""
-        lanes, scores = self._isa.lanes, segment.scores[tile_row]
-        if self._cap:
-            with loop(0, segment.width, lanes) as at:
-                scores[at].store(tanh(scores[at].load(lanes) * (self._scale / self._cap)))
-        begin, end = begin - segment.origin, end - segment.origin
-        for low, high in ((0, minimum(begin, segment.width)), (maximum(0, end) // lanes * lanes, segment.width)):
-            with loop(low, high, lanes) as at:
-                seen = _between(lane_numbers(lanes) + at.convert("trunc", I32), begin, end)
-                scores[at].store(select(seen, scores[at].load(lanes), -math.inf))
-
-        old_peak = self._peaks[row].load()
-        peaks = Variable(old_peak.spread(segment.stride))
-        with loop(0, segment.width, segment.stride) as at:
-            peaks.set(maximum(peaks.get(), scores[at].load(segment.stride)))
-        peak = reduce(maximum, peaks.get())
-        self._peaks[row].store(peak)
-
-        correction = exp2((old_peak - peak) * self._to_exponent)
-        for running in (self.sums[row], self._totals[row]):
-            for start in range(0, running.shape[0], lanes):
-                running[start].store(running[start].load(lanes) * correction)
-
-    def weigh(self, row: Value, segment: Scores, tile_row: Value) -> None:
-        """Turn a row's scores into weights, and add them to its total."""
-        lanes, scores = self._isa.lanes, segment.scores[tile_row]
-        peak, total = self._peaks[row].load(), Variable(self._totals[row].load(lanes))
-        with loop(0, segment.width, segment.stride) as start:
-            for at in range(0, segment.stride, lanes):
-                weight = exp2((scores[start + at].load(lanes) - peak) * self._to_exponent, coarse=self._isa.dot)
-                segment.store_weights(tile_row, start + at, weight)
-                total.set(total.get() + weight)
-        self._totals[row].store(total.get())
-
-    def peak(self, row: Value) -> Value:
-        return self._peaks[row].load()
-
-    def total(self, row: Value) -> Value:
-        return reduce(Value.__add__, self._totals[row].load(self._isa.lanes))
-
-    def finish(self, row: Value, out: Array, dim: int, sink: Value | None) -> None:
-        """Write a row's weighted values, divided by its total weight."""
-        total = self.total(row)
-        if sink is not None:
-            total += exp2(minimum(126.0, sink * LOG2_E - self._peaks[row].load() * self._to_exponent))
-        factor = 1.0 / total
-        for start, width in spans(dim, self._isa.lanes):
-            out[start].store(self.sums[row, start].load(width) * factor)
-
-
-def _between(positions: Value, begin: Value, end: Value) -> Value:
-    return (positions >= begin.convert("trunc", I32)) & (positions < end.convert("trunc", I32))
+def _finish(softmax: Softmax, row: Value, out: Array, head: Value, dim: int, sinks: Array | None) -> None:
+    softmax.finish(row, out[head * dim], dim, None if sinks is None else sinks[head].load())

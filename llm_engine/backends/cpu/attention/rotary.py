@@ -91,9 +91,8 @@ def rotate_and_store(
                 page.store_key(position % BLOCK, start, pages.encode(rotated[start].load(width)))
                 page.store_value(position % BLOCK, start, pages.encode(value[start].load(width)))
         with loop(0, group) as member:
-            prepare(qkv[row, (head * group + member) * dim], query_norm, row, queries[head, row, member])
-            if page.int8:
-                hadamard(queries[head, row, member], dim)
+            prepare(qkv[row, (head * group + member) * dim], query_norm, row, rotated)
+            _store_query(isa, rotated, queries[head, row, member], dim, page.int8)
 
 
 def rotate_queries(
@@ -113,12 +112,18 @@ def rotate_queries(
     """Write only `queries`, for a layer that has no KV of its own. Row i of `source` is the token `row_indices[i]`."""
     declare_tasks(task, rows.load())
     token = token_of(task, row_indices)
-    group = queries.shape[2]
+    group, rotated = queries.shape[2], scratch(np.float32, dim)
     with loop(0, kv_heads) as head, loop(0, group) as member:
-        query = queries[head, token, member]
-        _norm_and_rotate(isa, source[task, (head * group + member) * dim], norm, angles[token], query, dim, eps)
-        if int8:
-            hadamard(query, dim)
+        _norm_and_rotate(isa, source[task, (head * group + member) * dim], norm, angles[token], rotated, dim, eps)
+        _store_query(isa, rotated, queries[head, token, member], dim, int8)
+
+
+def _store_query(isa: Instructions, rotated: Array, out: Array, dim: int, int8: bool) -> None:
+    """Round a query to the operands' type. For int8 keys, it first takes their transform."""
+    if int8:
+        hadamard(rotated, dim)
+    for start, width in spans(dim, isa.lanes):
+        out[start].store(rotated[start].load(width))
 
 
 def _norm_and_rotate(

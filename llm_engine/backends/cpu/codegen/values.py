@@ -164,10 +164,15 @@ def transpose(rows: list[Value]) -> list[Value]:
     return rows
 
 
+def join(first: Value, second: Value) -> Value:
+    """Return a vector of twice the length, with the lanes of one and then those of the other."""
+    lanes = list(range(2 * first.lanes))
+    return Value(builder().shuffle_vector(first.raw, second.raw, ir.VectorType(I32, len(lanes))(lanes)))
+
+
 def interleave(first: Value, second: Value) -> Value:
     """Return a vector of twice the length, which takes its lanes from the two in turn."""
-    lanes = [lane for index in range(first.lanes) for lane in (index, first.lanes + index)]
-    return Value(builder().shuffle_vector(first.raw, second.raw, ir.VectorType(I32, len(lanes))(lanes)))
+    return join(first, second).shuffle([lane for index in range(first.lanes) for lane in (index, first.lanes + index)])
 
 
 def lane_numbers(lanes: int) -> Value:

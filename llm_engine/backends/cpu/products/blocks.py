@@ -6,18 +6,17 @@ into planes of 8, 4, 2 or 1, and a 32-bit word of a plane holds one output's bit
 The place of a plane's lowest bit in a code is also the index of its first word.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from llm_engine.backends.cpu.codegen.arrays import NUMPY_TYPES, Array
-from llm_engine.backends.cpu.codegen.flow import loop, spans
 from llm_engine.backends.cpu.codegen.narrow import from_float16
-from llm_engine.backends.cpu.codegen.values import F32, I16, I32, Index, Value
+from llm_engine.backends.cpu.codegen.values import F32, I16, I32, Index, Value, constant, minimum
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.memory import pad
-from llm_engine.backends.cpu.products.dot import STEP, look_up
+from llm_engine.backends.cpu.products.dot import STEP, look_up, zero_code
 from llm_engine.checkpoint.quantization.bit_planes import planes_of
 from llm_engine.checkpoint.quantization.quantized import QuantizedMatrix, exponents_of
 from llm_engine.spec.formats import GROUP, LEVEL_TABLES, WeightFormat
@@ -75,21 +74,26 @@ def _sub_blocks(weight_format: WeightFormat, groups: int) -> int:
 class Group:
     """It emits the reads of one group of a panel. `column` is the first of a vector's outputs within the panel."""
 
-    def __init__(self, isa: Instructions, weight_format: WeightFormat, block: Array, groups: int, index: Value) -> None:
-        """`block` is where the group's block begins, which has `groups` groups, and `index` is its place there."""
-        self._isa, self._format, self._block, self._index = isa, weight_format, block, index
-        self._sub_blocks = _sub_blocks(weight_format, groups)
-        header_bytes = weight_format.block_header_bytes + self._sub_blocks * weight_format.multiplier_bytes
-        self._words = block.skip_bytes((index * weight_format.bits * STEP + header_bytes) * isa.panel)
-        self._table = LEVEL_TABLES.get(weight_format.levels)
-        self.zero = 1 - min(self._table) if self._table else weight_format.zero
+    def __init__(
+        self, isa: Instructions, weight_format: WeightFormat, panel: Array, inputs: int, number: Value
+    ) -> None:
+        """The group is the one of this `number` in a panel whose rows have `inputs` weights."""
+        groups, per_block = -(-inputs // GROUP), weight_format.block_inputs(inputs) // GROUP
+        block = number // per_block if groups > per_block else constant(0)
+        self._isa, self._format, self._index = isa, weight_format, number - block * per_block
+        self._block = panel.skip_bytes(block * (weight_format.row_bytes(per_block * GROUP) * isa.panel))
+        own_groups = minimum(per_block, groups - block * per_block) if groups % per_block else per_block
+        self._sub_blocks = own_groups * _sub_blocks(weight_format, 1) if weight_format.sub_block else 1
+        header_bytes = self._sub_blocks * weight_format.multiplier_bytes + weight_format.block_header_bytes
+        self.words = self._block.skip_bytes((self._index * weight_format.bits * STEP + header_bytes) * isa.panel)
+        self._table, self.zero = LEVEL_TABLES.get(weight_format.levels), zero_code(weight_format)
 
     def codes(self, step: int, column: Index) -> Value:
         """Return four codes in each lane. But for FP8, a code's level is the code minus `zero`."""
         isa, planes = self._isa, []
         for width, lowest in planes_of(self._format.bits):
             word, shift = divmod(step * width, 8)
-            place = self._words.skip_bytes(((lowest + word) * isa.panel + column) * STEP)
+            place = self.words.skip_bytes(((lowest + word) * isa.panel + column) * STEP)
             bits = place.load_bits(STEP * isa.lanes).reinterpret(I32, isa.lanes)
             moved = bits >> shift - lowest if shift > lowest else bits << lowest - shift
             planes.append(moved & ((2**width - 1) << lowest) * 0x01010101)
@@ -108,9 +112,7 @@ class Group:
         multipliers = self._multipliers(0, step, column).convert("sext", I32)
         return scale * (multipliers & 15 if self._format.nibble_multipliers else multipliers).convert("sitofp", F32)
 
-    def offset(self, step: int, column: Index) -> Value | None:
-        if not self._format.offsets:
-            return None
+    def offset(self, step: int, column: Index) -> Value:
         offset = self._float(1, column)
         if not self._format.offset_multipliers:
             return offset
@@ -129,16 +131,3 @@ class Group:
         sub_block = self._index * (GROUP // size) + step * STEP // size if size else 0
         row = self._format.block_header_bytes + field * self._sub_blocks + sub_block
         return self._block.skip_bytes(row * self._isa.panel + column).load_bits(self._isa.lanes)
-
-
-def groups_of(
-    isa: Instructions, weight_format: WeightFormat, panel: Array, inputs: int
-) -> Iterator[tuple[Value, Group]]:
-    """Emit the caller's loop body for each group of a panel, in the order of the inputs, and yield its number too."""
-    block_inputs = weight_format.block_inputs(inputs)
-    per_block = block_inputs // GROUP
-    block_bytes = weight_format.row_bytes(block_inputs) * isa.panel
-    for first, count in spans(-(-inputs // GROUP), per_block):
-        block = panel.skip_bytes(first // per_block * block_bytes)
-        with loop(0, count) as index:
-            yield index + first, Group(isa, weight_format, block, count, index)

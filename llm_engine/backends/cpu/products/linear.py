@@ -17,6 +17,7 @@ BLOCK_BYTES = 400 << 10
 """A thread takes about this much input through all its panels, so that the input stays in its L2 cache."""
 LEAST_BLOCK_TILES = 8
 """However long its rows are, a block may have this many tiles, which share one reading of each panel."""
+MOST_BLOCK_ROWS = 256
 STREAM_AHEAD_BYTES, SHORT_AHEAD_BYTES = 6 << 10, 3 << 9
 """A lone tile prefetches this far ahead. The shorter distance is faster on AMD cores without AVX-512."""
 
@@ -54,10 +55,8 @@ class PanelTask:
         self._bias, self._cap, self._lora = bias, cap, lora
         self._isa, self._max_rows, self._out, self._activation = isa, max_rows, out, activation
         self._outputs = panel_outputs(isa, activation)
-        blocks, panel_count = (
-            ceil_div(rows.load(), max(LEAST_BLOCK_TILES * max_rows, BLOCK_BYTES // row_bytes)),
-            out.shape[1] // self._outputs,
-        )
+        self.max_rows = min(MOST_BLOCK_ROWS, max(LEAST_BLOCK_TILES * max_rows, BLOCK_BYTES // row_bytes))
+        blocks, panel_count = ceil_div(rows.load(), self.max_rows), out.shape[1] // self._outputs
         declare_tasks(task, blocks * panel_count)
         self.panel = task % panel_count
         self.first_row, self.rows = even_part(rows.load(), blocks, task // panel_count)
@@ -70,9 +69,12 @@ class PanelTask:
         """
         tiles = ceil_div(self.rows, self._max_rows)
         panel_bytes = panels.strides[0] * panels.dtype.itemsize
-        distance = SHORT_AHEAD_BYTES if streams == 1 and self._isa.lanes == 8 else STREAM_AHEAD_BYTES
-        ahead = panels[self.panel].skip_bytes(select(tiles > 1, panel_bytes, distance))
+        ahead = panels[self.panel].skip_bytes(select(tiles > 1, panel_bytes, self.ahead_bytes(streams)))
         return ahead, ceil_div(step_bytes, tiles)
+
+    def ahead_bytes(self, streams: int) -> int:
+        """Return how far in front of itself a lone tile prefetches."""
+        return SHORT_AHEAD_BYTES if streams == 1 and self._isa.lanes == 8 else STREAM_AHEAD_BYTES
 
     def write(self, sums: Array, first: Value, height: Value) -> None:
         """Apply the adapters, the bias, the activation and the soft cap to a tile's sums, and store the results."""
@@ -97,7 +99,7 @@ def linear(
     isa: Instructions, task: Value, rows: Array, source: Array, panels: Array, streams: int, **result: Any
 ) -> None:
     """A task is one panel for one block of rows. `result` holds the last arguments of `PanelTask`."""
-    max_rows, vectors = isa.linear_tile
+    max_rows, vectors = isa.tile
     steps = panels.shape[1]
     own = PanelTask(isa, task, rows, steps * panels.pair * source.dtype.itemsize, max_rows, **result)
     step_bytes = panels.strides[1] * panels.dtype.itemsize

@@ -10,9 +10,10 @@ from llm_engine.backends.cpu.codegen.jit import Call
 from llm_engine.backends.cpu.host import Instructions, memory_streams
 from llm_engine.backends.cpu.memory import Buffers, round_up
 from llm_engine.backends.cpu.packing import fused_runs
+from llm_engine.backends.cpu.products.activations import Rounding, quantize_rows
 from llm_engine.backends.cpu.products.dot import dot_for
 from llm_engine.backends.cpu.products.linear import apply_gate, embed, linear, panel_outputs
-from llm_engine.backends.cpu.products.quantized import SUMMARY_WORDS, quantize_rows, quantized_embed, quantized_linear
+from llm_engine.backends.cpu.products.quantized import quantized_embed, quantized_linear
 from llm_engine.layers.parts import Linear
 from llm_engine.spec.formats import GROUP, WeightFormat
 
@@ -80,13 +81,13 @@ class LinearLayers:
         if weight_format is None:
             yield partial(product, linear, source=source)
             return
-        dot, padded = dot_for(self._isa, weight_format), round_up(run.inputs, GROUP)
+        dot = dot_for(self._isa, weight_format)
+        rounding = Rounding.of(dot, weight_format, run.inputs)
         quantized: dict[str, Any] = {
-            "activations": self._buffers.get("quantised", dot.operand, padded),
-            "summaries": self._buffers.get("summaries", np.float32, padded // GROUP * SUMMARY_WORDS),
-            "inputs": run.inputs,
+            "activations": self._buffers.get("quantised", dot.operand, round_up(run.inputs, GROUP)),
+            "summaries": self._buffers.get("summaries", np.float32, rounding.summary_words),
+            "rounding": rounding,
         }
         order = self._packed.get(f"{run.name}.order")
-        unquantized = {"rows": rows, "source": source, "order": order, "bounds_pairs": dot.bounds_pairs}
-        yield partial(Call, quantize_rows, isa=self._isa, **unquantized, **quantized)
+        yield partial(Call, quantize_rows, isa=self._isa, rows=rows, source=source, order=order, **quantized)
         yield partial(product, quantized_linear, weight_format=weight_format, **quantized)

@@ -52,7 +52,7 @@ def shrink(
     """Run `_shrink_tile` with the arguments in `product`. A task is one tile."""
     declare_tasks(task, tile_count.load())
     entry, first = entries[tiles[task, SLOT].load()], tiles[task, FIRST].load()
-    for height in cases(tiles[task, HEIGHT].load(), range(1, isa.linear_tile.rows + 1)):
+    for height in cases(tiles[task, HEIGHT].load(), range(1, isa.tile.rows + 1)):
         _shrink_tile(isa, entry, [order[first + row].load() for row in range(height)], **product)
 
 
@@ -91,7 +91,7 @@ def expand(
     dtype: str,
 ) -> None:
     """Add `up @ low` to a linear layer's sums for one panel, [height, panel], of the rows from `first_row` on."""
-    vectors = range(isa.linear_tile.vectors)
+    vectors = range(isa.tile.vectors)
     for entry, first, count in _adapted_runs(slots.rows_from(first_row), entries, height):
         depth = entry[UP_DEPTH].load()
         starts = _array_at(entry[STARTS], "int32", len(vectors))[panel]

@@ -64,7 +64,7 @@ class LoraLinearLayers(LinearLayers):
         self._mapped: dict[str, PackedAdapter] = {}  # the least recently used first
         self._entries = zeros(np.int64, config.max_num_seqs + 1, len(runs), ENTRY_WORDS)
         self._in_slots: dict[str, PackedAdapter] = {}  # from slot 1 on; it keeps their arrays mapped
-        self._every, self._wanted = (_RowsByAdapter(config.token_budget, isa.linear_tile.rows) for _ in range(2))
+        self._every, self._wanted = (_RowsByAdapter(config.token_budget, isa.tile.rows) for _ in range(2))
         self._layout: object = None  # that of the last batch
         self._most_ranks = max(len(run.parts) for run in runs) * MAX_RANK
         self._expert_slots: np.ndarray | None = None  # in the layers of experts: the slot of each of their rows

@@ -4,62 +4,26 @@ Each token's activations are quantised by themselves, in groups along the inputs
 the groups are added in the order of the inputs. So a token's result has the same bits in any batch and on any thread.
 """
 
-from typing import Any
+from functools import cache, partial
+from typing import Any, Protocol
 
 import numpy as np
 
 from llm_engine.backends.cpu.codegen.arrays import LINE_BYTES, Array, scratch
-from llm_engine.backends.cpu.codegen.flow import cases, declare_tasks, spans, when
-from llm_engine.backends.cpu.codegen.values import F32, I32, Value, constant, in_register, maximum, vector
-from llm_engine.backends.cpu.functions import multiply_add, reduce
+from llm_engine.backends.cpu.codegen.flow import cases, declare_tasks, loop, spans, when
+from llm_engine.backends.cpu.codegen.values import F32, I32, Index, Value, ceil_div, constant, minimum
+from llm_engine.backends.cpu.functions import multiply_add
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.memory import round_up
-from llm_engine.backends.cpu.products.blocks import STEPS, Group, groups_of
+from llm_engine.backends.cpu.products.activations import Rounding
+from llm_engine.backends.cpu.products.blocks import STEPS, Group
 from llm_engine.backends.cpu.products.dot import STEP, ByteDot, Fp8Dot, dot_for
 from llm_engine.backends.cpu.products.linear import PanelTask, prefetch
 from llm_engine.backends.cpu.products.tile import row_tiles
-from llm_engine.backends.cpu.rows import task_rows
 from llm_engine.spec.formats import GROUP, WeightFormat
 
-SCALE, SUM, FIRST_HALF, SECOND_HALF, SUMMARY_WORDS = range(5)
-"""A group of activations is summarised by its scale, and by the sums of its integers: all, and each half."""
-
-_ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in a float32's lowest bits
-
-
-def quantize_rows(
-    _isa: Instructions,
-    task: Value,
-    rows: Array,
-    source: Array,
-    order: Array | None,
-    activations: Array,
-    summaries: Array,
-    inputs: int,
-    bounds_pairs: bool,
-) -> None:
-    """Fill `activations` [rows, inputs] and `summaries` [rows, groups * SUMMARY_WORDS] from `source`."""
-    with task_rows(task, rows) as row:
-        for start, width in spans(inputs, GROUP):
-            if order is None:
-                x = source[row, start].load(width)
-            else:
-                x = vector([source[row, order[start + at].load()].load() for at in range(width)])
-            x = x.shuffle([min(lane, width) for lane in range(GROUP)])
-            summary = summaries[row, start // GROUP * SUMMARY_WORDS]
-            if activations.dtype == np.float32:
-                activations[row, start].store(x * Fp8Dot.HALF_SCALE)
-                summary[SCALE].store(Fp8Dot.HALF_SCALE)
-                continue
-            bounded = [x, x + x.shuffle([lane ^ 1 for lane in range(GROUP)])] if bounds_pairs else [x]
-            # Compared as integers, a NaN is the largest magnitude, and so reaches the result through the scale.
-            sizes = [each.convert("bitcast", I32) & 0x7FFFFFFF for each in bounded]
-            largest = reduce(maximum, maximum(sizes[0], sizes[-1])).convert("bitcast", F32)
-            shifted = x * (127.0 / maximum(1e-30, largest)) + _ROUNDER
-            activations[row, start].store(shifted.convert("bitcast", I32))
-            halves = [(shifted - _ROUNDER).shuffle(list(range(at, at + GROUP // 2))) for at in (0, GROUP // 2)]
-            first, second = (reduce(Value.__add__, half) for half in halves)
-            summary.store(vector([largest * (1 / 127), first + second, first, second]))
+SLICE_BYTES = 16 << 10
+"""A panel is unpacked in slices of this size, which stay in the L1 cache while all the tiles pass over them."""
 
 
 def quantized_linear(
@@ -70,80 +34,169 @@ def quantized_linear(
     summaries: Array,
     panels: Array,
     weight_format: WeightFormat,
-    inputs: int,
+    rounding: Rounding,
     streams: int,
     **result: Any,
 ) -> None:
-    """A task is one panel for one block of rows. `result` holds the last arguments of `PanelTask`."""
-    max_rows, dot, groups = isa.integer_tile_rows, dot_for(isa, weight_format), -(-inputs // GROUP)
-    own = PanelTask(isa, task, rows, inputs * activations.dtype.itemsize, max_rows, **result)
-    group_bytes = -(-panels.shape[1] // groups)
-    ahead, pace = own.prefetch_plan(panels, group_bytes, streams)
-    half_bytes, whole_bytes = (round_up(-(-group_bytes // parts), streams * LINE_BYTES) for parts in (2, 1))
-    sums = scratch(np.float32, max_rows, isa.panel)
-    with row_tiles(own.rows, max_rows) as (index, first, height):
-        for tile_rows in cases(height, range(1, max_rows + 1)):
-            for row in range(tile_rows):
-                sums[row].store(constant(0.0, isa.panel))
-            for number, group in groups_of(isa, weight_format, panels[own.panel], inputs):
-                place = ahead.skip_bytes((index * groups + number) * pace)
-                prefetch(place, half_bytes, streams)
-                with when(own.rows.equals(height)):  # A lone tile has no other to share the prefetching with.
-                    prefetch(place.skip_bytes(half_bytes), whole_bytes - half_bytes, streams)
-                left = activations.rows_from(own.first_row + first, number * GROUP)
-                summary = summaries.rows_from(own.first_row + first, number * SUMMARY_WORDS)
-                halves = {FIRST_HALF: range(STEPS // 2), SECOND_HALF: range(STEPS // 2, STEPS)}
-                for word, steps in halves.items() if weight_format.sub_block == 16 else [(SUM, range(STEPS))]:
-                    products = _multiply(isa, dot, group, steps, left, tile_rows)
-                    if tile_rows > 2:
-                        sums.keep_in_memory()
-                    _accumulate(isa, sums, products, group, steps.start, group.zero - dot.bias, summary, word)
-        own.write(sums, first, height)
+    """A task is one panel for one block of rows. `result` holds the last arguments of `PanelTask`.
+
+    A lone tile unpacks the weights in registers. Several tiles share one unpacking, a slice at a time.
+    """
+    max_rows, groups, dot = isa.integer_tile_rows, rounding.groups, dot_for(isa, weight_format)
+    own = PanelTask(isa, task, rows, rounding.inputs * activations.dtype.itemsize, max_rows, **result)
+    panel, group_bytes, burst_bytes = panels[own.panel], -(-panels.shape[1] // groups), streams * LINE_BYTES
+    packed_group = partial(_PackedGroup, isa, dot, weight_format, panel, rounding)
+    first_codes = Group(isa, weight_format, panel, rounding.inputs, constant(0)).words
+    new_tile = partial(_IntegerTile, isa, dot, rounding)
+    left = activations.rows_from(own.first_row), summaries.rows_from(own.first_row)
+    sums = scratch(np.float32, own.max_rows, isa.panel)
+    with loop(0, own.rows) as row:
+        sums[row].store(constant(0.0, isa.panel))
+
+    with when(own.rows < max_rows + 1):
+        ahead = first_codes.skip_bytes(own.ahead_bytes(streams))
+        for tile_rows in cases(own.rows, range(1, max_rows + 1)):
+            tile = new_tile(tile_rows, sums, *left)
+            with loop(0, groups) as number:
+                prefetch(ahead.skip_bytes(number * group_bytes), round_up(group_bytes, burst_bytes), streams)
+                tile.add(packed_group(number), number)
+            tile.store()
+
+    with when(own.rows > max_rows):
+        slice_groups = max(1, SLICE_BYTES // (dot.group_terms * STEP * isa.panel))
+        slice_groups = -(-groups // -(-groups // slice_groups))  # even, so that no slice is short
+        unpacked = _UnpackedGroup.scratch(isa, dot, rounding, slice_groups)
+        pace = ceil_div(group_bytes, ceil_div(own.rows, max_rows))
+        with loop(0, groups, slice_groups) as start:
+            count = minimum(slice_groups, groups - start)
+            with loop(0, count) as at:
+                _UnpackedGroup(isa, rounding, unpacked[at]).fill(packed_group(start + at))
+            ahead = first_codes.skip_bytes((start + slice_groups) * group_bytes)
+            with row_tiles(own.rows, max_rows) as (index, first, height):
+                for tile_rows in cases(height, range(-(-max_rows // 2), max_rows + 1)):
+                    tile = new_tile(tile_rows, *(each.rows_from(first) for each in (sums, *left)))
+                    with loop(0, count) as at:
+                        with loop(0, pace, burst_bytes) as done:  # The tiles share the fetching of the next slice.
+                            prefetch(ahead.skip_bytes((index * count + at) * pace + done), burst_bytes, streams)
+                        tile.add(_UnpackedGroup(isa, rounding, unpacked[at]), start + at)
+                    tile.store()
+    own.write(sums, constant(0), own.rows)
 
 
-def _multiply(isa: Instructions, dot: ByteDot, group: Group, steps: range, left: Array, rows: int) -> list[list[Value]]:
-    """Return the sums of codes times activations over these steps, for each vector of the panel and each row."""
-    columns = range(0, isa.panel, isa.lanes)
-    per_word = 4 // left.dtype.itemsize
-    totals: dict[tuple[int, int], Value] = {}
-    chains: dict[tuple[int, int], Value] = {}
-    for step in steps:
-        terms = list(zip(*(dot.terms(group.codes(step, column)) for column in columns), strict=True))
-        for index, operands in enumerate(terms):
-            ends_chain = index == len(terms) - 1 and ((step + 1) % dot.chain == 0 or step == steps[-1])
-            for row in range(rows):
-                word = left[row, step * STEP + index * per_word].load_bits(per_word).reinterpret(I32, 1)
-                for column, operand in zip(columns, operands, strict=True):
-                    place = column, row
-                    chain = dot.add(chains.pop(place, None), operand, word.spread(isa.lanes))
-                    if ends_chain:
-                        wide = dot.widen(chain)
-                        totals[place] = in_register(totals[place] + wide if place in totals else wide)
-                    else:
-                        chains[place] = in_register(chain)
-    return [[totals[column, row] for row in range(rows)] for column in columns]
+class _Weights(Protocol):
+    """One group of a panel, as a product takes it. Each list has a value for each vector of the panel."""
+
+    def terms(self, index: int) -> list[Value]: ...
+
+    def scales(self, part: int) -> list[Value]: ...
+
+    def offsets(self, part: int) -> list[Value]:
+        """Return what each activation of the part adds, whatever its code. Only a format with offsets has these."""
 
 
-def _accumulate(
-    isa: Instructions,
-    sums: Array,
-    products: list[list[Value]],
-    group: Group,
-    step: int,
-    zero: int,
-    summary: Array,
-    word: int,
-) -> None:
-    """Add `activation scale * (scale * product + (offset - zero * scale) * sum of activations)` to each sum."""
-    for column, own in zip(range(0, isa.panel, isa.lanes), products, strict=True):
-        scale, offset = group.scale(step, column), group.offset(step, column)
-        if zero:
-            offset = scale * float(-zero) if offset is None else multiply_add(scale, float(-zero), offset)
-        for row, product in enumerate(own):
-            term = (product.convert("sitofp", F32) if product.element == I32 else product) * scale
-            if offset is not None:
-                term = multiply_add(offset, summary[row, word].load(), term)
-            sums[row, column].store(multiply_add(term, summary[row, SCALE].load(), sums[row, column].load(isa.lanes)))
+class _PackedGroup:
+    """These `_Weights` are unpacked as they are read."""
+
+    def __init__(
+        self, isa: Instructions, dot: ByteDot, kind: WeightFormat, panel: Array, rounding: Rounding, number: Value
+    ) -> None:
+        self._dot, self._group = dot, Group(isa, kind, panel, rounding.inputs, number)
+        self._columns, self._part_steps = range(0, isa.panel, isa.lanes), STEPS // rounding.parts
+        self._codes = [cache(partial(self._group.codes, column=column)) for column in self._columns]
+
+    def terms(self, index: int) -> list[Value]:
+        return [self._dot.term(codes, index) for codes in self._codes]
+
+    def scales(self, part: int) -> list[Value]:
+        return [self._group.scale(part * self._part_steps, column) for column in self._columns]
+
+    def offsets(self, part: int) -> list[Value]:
+        offsets = [self._group.offset(part * self._part_steps, column) for column in self._columns]
+        if not (zero := self._dot.zero):
+            return offsets
+        return [multiply_add(scale, float(-zero), each) for scale, each in zip(self.scales(part), offsets, strict=True)]
+
+
+class _UnpackedGroup:
+    """These `_Weights` lie in `rows`, [rows, panel]: the terms, then the scales, and then any offsets."""
+
+    def __init__(self, isa: Instructions, rounding: Rounding, rows: Array) -> None:
+        self._isa, self._parts, self._rows = isa, rounding.parts, rows
+        self._has_offsets = rounding.zero is None
+        self._terms = rows.shape[0] - self._parts * (1 + self._has_offsets)
+
+    @staticmethod
+    def scratch(isa: Instructions, dot: ByteDot, rounding: Rounding, groups: int) -> Array:
+        return scratch(np.float32, groups, dot.group_terms + rounding.parts * (1 + (rounding.zero is None)), isa.panel)
+
+    def fill(self, source: _Weights) -> None:
+        rows = [source.terms(index) for index in range(self._terms)]
+        rows += [source.scales(part) for part in range(self._parts)]
+        rows += [source.offsets(part) for part in range(self._parts) if self._has_offsets]
+        for row, values in enumerate(rows):
+            for v, value in enumerate(values):
+                self._rows[row, v * self._isa.lanes].store_bits(value)
+
+    def terms(self, index: int) -> list[Value]:
+        return [place.load_bits(self._isa.lanes) for place in self._vectors(index)]
+
+    def scales(self, part: int) -> list[Value]:
+        return [place.load(self._isa.lanes) for place in self._vectors(self._terms + part)]
+
+    def offsets(self, part: int) -> list[Value]:
+        return self.scales(self._parts + part)
+
+    def _vectors(self, row: int) -> list[Array]:
+        return [self._rows[row, column] for column in range(0, self._isa.panel, self._isa.lanes)]
+
+
+class _IntegerTile:
+    """A tile adds groups to the `sums` of a few rows, and holds them in registers if there are enough."""
+
+    def __init__(
+        self,
+        isa: Instructions,
+        dot: ByteDot,
+        rounding: Rounding,
+        rows: int,
+        sums: Array,
+        activations: Array,
+        summaries: Array,
+    ) -> None:
+        self._isa, self._dot, self._rounding, self._rows = isa, dot, rounding, rows
+        self._out, self._activations, self._summaries = sums, activations, summaries
+        self._sums = scratch(np.float32, rows, isa.panel)
+        self._copy(sums, self._sums)
+
+    def add(self, weights: _Weights, number: Index) -> None:
+        """Add `activation scale * (scale * product + offset * sum of activations)` to each sum."""
+        isa, rounding, rows = self._isa, self._rounding, range(self._rows)
+        left, summaries = self._activations.rows_from(0, number * GROUP), self._summaries.rows_from(0, number)
+        part_terms = self._dot.group_terms // rounding.parts
+        for part in range(rounding.parts):
+            totals = [summaries[row, rounding.sums_start(part)] for row in rows]
+            starts = [total.load_bits().spread(isa.lanes) if rounding.zero else None for total in totals]
+            products = self._dot.multiply(
+                weights.terms, range(part * part_terms, (part + 1) * part_terms), left, starts
+            )
+            if 2 * self._rows > isa.tile.rows:
+                self._sums.keep_in_memory()  # The products alone take over half of the registers.
+            scales, offsets = weights.scales(part), weights.offsets(part) if rounding.zero is None else None
+            for row in rows:
+                for v, product in enumerate(products[row]):
+                    term = (product.convert("sitofp", F32) if product.element == I32 else product) * scales[v]
+                    if offsets:
+                        term = multiply_add(offsets[v], totals[row].load(), term)
+                    place = self._sums[row, v * isa.lanes]
+                    place.store(multiply_add(term, summaries[row].load(), place.load(isa.lanes)))
+
+    def store(self) -> None:
+        self._copy(self._sums, self._out)
+
+    def _copy(self, source: Array, target: Array) -> None:
+        for row in range(self._rows):
+            for column in range(0, self._isa.panel, self._isa.lanes):
+                target[row, column].store(source[row, column].load(self._isa.lanes))
 
 
 def quantized_embed(
@@ -163,13 +216,15 @@ def quantized_embed(
     column, lane = token % isa.panel // isa.lanes * isa.lanes, token % isa.lanes
     values = scratch(np.float32, isa.lanes)
     row = scratch(np.float32, round_up(inputs, GROUP))
-    for number, group in groups_of(isa, weight_format, panels[token // isa.panel], inputs):
+    with loop(0, -(-inputs // GROUP)) as number:
+        group = Group(isa, weight_format, panels[token // isa.panel], inputs, number)
         for step in range(STEPS):
             codes = group.codes(step, column)
             factor = group.scale(step, column)
-            offset = group.offset(step, column)
+            offset = group.offset(step, column) if weight_format.offsets else None
             if weight_format.levels == "fp8":
-                levels = [term * Fp8Dot.HALF_SCALE**2 for term in Fp8Dot(isa, 255).terms(codes)]
+                terms = (Fp8Dot.widen_byte(codes, at).convert("bitcast", F32) for at in range(STEP))
+                levels = [term * Fp8Dot.HALF_SCALE**2 for term in terms]
             else:
                 levels = [((codes >> 8 * at & 255) - group.zero).convert("sitofp", F32) for at in range(STEP)]
             for at, level in enumerate(levels):

@@ -41,8 +41,13 @@ class Tile:
                     for total, column in zip(sums, columns, strict=True):
                         total.set(multiply_add(spread, column, total.get()))
             return
+        self.add_pairs(left, depth, [each.load_bits(2 * lanes) for each in right])
+
+    def add_pairs(self, left: Array, depth: Index, pairs: Sequence[Value]) -> None:
+        """Take a step whose right-hand side is in registers, as the bits of a bfloat16 pair for each lane."""
+        lanes = self._isa.lanes
         pair_dot = _ARM_PAIR_DOT if "neon" in self._isa.features else _X86_PAIR_DOT
-        columns = [each.load_bits(2 * lanes).convert("bitcast", BF16) for each in right]
+        columns = [each.reinterpret(BF16, 2 * lanes) for each in pairs]
         for row, sums in enumerate(self._sums):
             spread = left[row, depth].load_bits(2).reinterpret(I32, 1).spread(lanes).reinterpret(BF16, 2 * lanes)
             for total, column in zip(sums, columns, strict=True):

@@ -35,7 +35,7 @@ class CpuAttention(AttentionBackend):
         step, key, tokens = self._step, (layer, scale, cap), len(q)
         if key not in self._programs:
             attend = step.attend(layer, step.every, out=self._out, scale=float(scale), cap=cap and float(cap))
-            self._programs[key] = Program([step.store(layer, qkv=self._qkv), attend])
+            self._programs[key] = Program([step.store(layer, qkv=self._qkv), *attend])
         torch.from_numpy(self._qkv[:tokens]).copy_(torch.cat([q, k, v], dim=1).flatten(1))
         self._team.run(self._programs[key])
         return torch.from_numpy(self._out[:tokens]).view(q.shape).to(q.dtype, copy=True)
