@@ -1,6 +1,7 @@
-"""Load the model that these flags of `up` would serve, and print its weights' size and its divergence.
+"""Print the sizes of the model that these flags of `up` would serve and, given a reference, its divergence.
 
-The model runs in this process, on the kernels of a worker of one rank. No cluster is started.
+The sizes need only the plan. For the divergence the model runs in this process, on the kernels of a worker of one
+rank. No cluster is started.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import msgspec
 import numpy as np
 import typer
 
+from benchmarks.yardstick import Figures
 from benchmarks.yardstick.divergence import PASSAGE_TOKENS, divergence
 from clusterctl.commands.up import up
 from clusterctl.launch.config import make_launch_spec
@@ -26,6 +28,7 @@ from llm_engine.parallel.cores import CoreShare
 from llm_engine.planning.plan import plan_engine
 from llm_engine.planning.sizing import active_weight_bytes
 from llm_engine.spec.batch import Batch
+from llm_engine.spec.formats import DTYPE_BYTES
 
 
 def engine_options(up_flags: list[str]) -> EngineOptions:
@@ -51,17 +54,34 @@ def logits_of(forward: Callable[[Batch], np.ndarray], config: EngineConfig, ids:
     return np.concatenate(steps)
 
 
+def unread_embedding_bytes(config: EngineConfig) -> int:
+    """Return the size of an embedding table that is not the output head too, since a token reads only a row of it."""
+    if config.decoder is None or config.decoder.tied_embeddings:
+        return 0
+    table = config.decoder.embedding
+    stored = config.weight_formats.get(table.name)
+    row_bytes = stored.row_bytes(table.inputs) if stored else table.inputs * DTYPE_BYTES[config.weight_dtype]
+    return config.decoder.vocab_size * row_bytes
+
+
+def sizes(config: EngineConfig) -> Figures:
+    return {
+        "memory.weights_mb": config.weight_bytes / 1e6,
+        "memory.active_weights_mb": (active_weight_bytes(config) - unread_embedding_bytes(config)) / 1e6,
+        "memory.token_kv_bytes": config.layout.token_bytes,
+    }
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, usage="%(prog)s REFERENCE [FLAGS OF UP]")
-    parser.add_argument("reference", type=Path, help="Measure the divergence from the logprobs in this file.")
-    parser.add_argument("flags", nargs=argparse.REMAINDER)
-    args = parser.parse_args()
-    config = plan_engine(engine_options(args.flags))
+    usage = "%(prog)s [--reference FILE] [FLAGS OF UP]"
+    parser = argparse.ArgumentParser(description=__doc__, usage=usage, allow_abbrev=False)
+    parser.add_argument("--reference", type=Path, help="Measure the divergence from the logprobs in this file.")
+    args, up_flags = parser.parse_known_args()
+    config = plan_engine(engine_options(up_flags))
+    print(json.dumps(sizes(config)), flush=True)
+    if args.reference is None:
+        return
     prepare_model(config, partial(print, file=sys.stderr))
-    sizes = {"memory.weights_mb": config.weight_bytes / 1e6}
-    if (active_bytes := active_weight_bytes(config)) < config.weight_bytes:
-        sizes["memory.active_weights_mb"] = active_bytes / 1e6
-    print(json.dumps(sizes), flush=True)
     model: Any = load_model(config, CoreShare())  # every model has `forward`, which the `Model` protocol leaves out
     with closing(model):
         print(json.dumps(divergence(args.reference, partial(logits_of, model.forward, config))))

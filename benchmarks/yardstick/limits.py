@@ -1,7 +1,8 @@
 """Print what this machine allows on the workloads, for the model in a folder with 16-bit weights.
 
 The limits follow from the memory's read rate, and from the time of the model's matrix products by the best of three
-routes: a packed kernel, torch in float32 and torch in bf16.
+routes: a packed kernel, torch in float32 and torch in bf16. The arguments are the folder and, if it is known, the read
+rate in GB/s.
 """
 
 import json
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 from torch.nn.functional import linear
 
-from benchmarks.yardstick import Figures
+from benchmarks.yardstick import COLD_PROMPT_TOKENS, Figures
 from benchmarks.yardstick.model import Model
 from benchmarks.yardstick.packed_linear import PANEL, pack, packed_linear
 
@@ -44,8 +45,7 @@ def products_ms(rows: int, weights: list[torch.Tensor], panels: list[np.ndarray]
     return min(best, fastest_ms(lambda: [linear(x16[w.shape[1]], w) for w in weights], best))
 
 
-def limits(model: Model) -> Figures:
-    bytes_per_ms = 2**29 / fastest_ms(torch.ones(2**27).sum)
+def limits(model: Model, read_gb_per_s: float | None) -> Figures:
     shapes = [*model.layer_shapes, (model.vocab_size, model.hidden_size)]
     weights = [(torch.randn(shape) * 0.02).bfloat16() for shape in shapes]
     panels, wide = [pack(w) for w in weights], [w.float() for w in weights]
@@ -53,23 +53,22 @@ def limits(model: Model) -> Figures:
 
     layer_weights = sum(w.numel() for w in weights[:-1])  # A prefill leaves out the output head.
     flops_per_ms = 2 * 256 * layer_weights / products_ms(256, weights[:-1], panels[:-1], wide[:-1])
-    attention_flops_per_pair = model.layers * model.heads * model.head_dim * 4
 
     def prefill_ms(tokens: int) -> float:
-        return (2 * tokens * layer_weights + attention_flops_per_pair * tokens**2 / 2) / flops_per_ms
+        return model.prefill_operations(tokens) / flops_per_ms
 
-    batch_step_ms = batch_ms + 32 * 192 * 2 * model.kv_values_per_token / bytes_per_ms  # The mean context is 192.
-    figures = {
-        "single.token_ms": min(one_row_ms, 2 * sum(w.numel() for w in weights) / bytes_per_ms),
-        "batch.output_tokens_per_s": 64 * 128e3 / (64 * prefill_ms(128) + 256 * batch_step_ms),
-        "prefix.cold_first_token_ms": prefill_ms(1560),
-        "prefix.warm_first_token_ms": prefill_ms(1560) - prefill_ms(1536) + one_row_ms,
-        "memory.read_gb_per_s": bytes_per_ms / 1e6,
-    }
+    figures = {"single.token_ms": one_row_ms, "prefix.cold_first_token_ms": prefill_ms(COLD_PROMPT_TOKENS)}
+    if read_gb_per_s:
+        weights_read_ms = 2 * sum(w.numel() for w in weights) / (read_gb_per_s * 1e6)
+        figures["single.token_ms"] = min(one_row_ms, weights_read_ms)
     if model.experts:  # Several tokens read more experts than these weights hold.
-        del figures["batch.output_tokens_per_s"], figures["prefix.warm_first_token_ms"]
+        return figures
+    figures["prefix.warm_first_token_ms"] = prefill_ms(COLD_PROMPT_TOKENS) - prefill_ms(1536) + one_row_ms
+    if read_gb_per_s:
+        kv_read_ms = 32 * 192 * 2 * model.kv_values_per_token / (read_gb_per_s * 1e6)  # The mean context is 192.
+        figures["batch.output_tokens_per_s"] = 64 * 128e3 / (64 * prefill_ms(128) + 256 * (batch_ms + kv_read_ms))
     return figures
 
 
 if __name__ == "__main__":
-    print(json.dumps(limits(Model.fetch(sys.argv[1]))))
+    print(json.dumps(limits(Model.fetch(sys.argv[1]), float(sys.argv[2]) if sys.argv[2:] else None)))

@@ -18,7 +18,7 @@ from typing import Self
 import llama_cpp as lc
 import numpy as np
 
-from benchmarks.yardstick import Figures
+from benchmarks.yardstick import COLD_PROMPT_TOKENS, LONG_PROMPT_TOKENS, Figures
 from benchmarks.yardstick.divergence import divergence
 
 STEP_TOKENS = 2048
@@ -68,36 +68,39 @@ class Context:
         return np.ctypeslib.as_array(lc.llama_get_logits(self.context), (len(ids), self.vocab_size))
 
 
-def single(model: int, flash: bool) -> float:
-    """Return the milliseconds for each token of one stream."""
+def single(model: int, flash: bool) -> Figures:
     with Context(model, flash, 1, 256) as context:
         runs = []
         for _ in range(3):
             context.clear()
             context.step([(0, 0, 128)])
             runs.append(statistics.mean(context.step([(0, 128 + i, 1)]) for i in range(63)))
-    return statistics.median(runs) * 1e3
+    return {"single.token_ms": statistics.median(runs) * 1e3}
 
 
-def batch(model: int, flash: bool) -> float:
-    """Return the output tokens a second, for one wave of 32 requests in lockstep."""
+def batch(model: int, flash: bool) -> Figures:
+    """Run one wave of 32 requests in lockstep."""
     with Context(model, flash, 32, 256) as context:
         seconds = sum(context.step([(s, 0, 128) for s in half]) for half in (range(16), range(16, 32)))
         seconds += sum(context.step([(s, 128 + i, 1) for s in range(32)]) for i in range(127))
-    return 32 * 128 / seconds
+    return {"batch.output_tokens_per_s": 32 * 128 / seconds}
 
 
-def prefix(model: int, flash: bool) -> float:
-    """Return the milliseconds to the first token after 1,560."""
+def prefix(model: int, flash: bool) -> Figures:
     with Context(model, flash, 1, 2048) as context:
-        return context.step([(0, 0, 1560)]) * 1e3
+        return {"prefix.cold_first_token_ms": context.step([(0, 0, COLD_PROMPT_TOKENS)]) * 1e3}
 
 
-WORKLOADS = {
-    "single": (single, "single.token_ms", min),
-    "batch": (batch, "batch.output_tokens_per_s", max),
-    "prefix": (prefix, "prefix.cold_first_token_ms", min),
-}
+def long(model: int, flash: bool) -> Figures:
+    with Context(model, flash, 1, 8192) as context:
+        starts = range(0, LONG_PROMPT_TOKENS, STEP_TOKENS)
+        prompt_s = sum(context.step([(0, start, min(STEP_TOKENS, LONG_PROMPT_TOKENS - start))]) for start in starts)
+        token_s = statistics.mean(context.step([(0, LONG_PROMPT_TOKENS + i, 1)]) for i in range(63))
+    return {"long.first_token_ms": prompt_s * 1e3, "long.token_ms": token_s * 1e3}
+
+
+# Each workload comes with the function that picks the better of two of its figures.
+WORKLOADS = {"single": (single, min), "batch": (batch, max), "prefix": (prefix, min), "long": (long, min)}
 
 
 def measure(file: Path, workloads: list[str], reference: Path | None) -> Iterator[Figures]:
@@ -106,9 +109,9 @@ def measure(file: Path, workloads: list[str], reference: Path | None) -> Iterato
     if not model:
         raise RuntimeError(f"llama.cpp cannot load {file}; delete it, and it is written again")
     yield {"memory.weights_mb": lc.llama_model_size(model) / 1e6}
-    for name, (run, figure, best) in WORKLOADS.items():
-        if name in workloads:
-            yield {figure: best(run(model, flash) for flash in (False, True))}
+    for run, best in (WORKLOADS[name] for name in workloads if name in WORKLOADS):
+        plain, flash = run(model, False), run(model, True)
+        yield {figure: best(plain[figure], flash[figure]) for figure in plain}
     if reference:
         with Context(model, False, 1, 512) as context:
             yield divergence(reference, context.logits)

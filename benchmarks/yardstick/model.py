@@ -61,3 +61,9 @@ class Model:
         qkv = (self.heads + 2 * self.kv_heads) * self.head_dim
         mlps = [(2 * inner, hidden), (hidden, inner)] * self.active_mlps
         return [(qkv, hidden), (hidden, self.heads * self.head_dim), *mlps] * self.layers
+
+    def prefill_operations(self, tokens: int) -> float:
+        """Count the multiplications and additions of a prompt in the layers' matrices and in attention."""
+        layer_weights = sum(outputs * inputs for outputs, inputs in self.layer_shapes)
+        attention_operations_per_pair = self.layers * self.heads * self.head_dim * 4
+        return 2 * tokens * layer_weights + attention_operations_per_pair * tokens**2 / 2

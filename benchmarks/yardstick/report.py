@@ -11,8 +11,9 @@ import msgspec
 import psutil
 
 from benchmarks.yardstick import Figures
+from benchmarks.yardstick.shares import shares
 
-LIMIT = "limit"
+LIMIT, PEAK = "limit", "peak"  # These take turns as the servers do.
 # Each figure has its row's label and its number of decimals.
 ROWS = {
     "single.token_ms": ("ms per token", 1),
@@ -23,14 +24,20 @@ ROWS = {
     "stall.quiet_gap_ms": ("usual ITL, ms", 1),
     "stall.freeze_ms": ("worst ITL during a long prompt, ms", 1),
     "stall.long_first_token_ms": ("TTFT of the long prompt, ms", 0),
+    "long.first_token_ms": ("TTFT, ms", 0),
+    "long.token_ms": ("ms per token", 1),
     "mixed.met_percent": ("requests that meet both objectives, %", 0),
     "divergence.kl": ("KL divergence from float32", 4),
     "divergence.logprob_error": ("mean logprob error", 4),
     "divergence.top1_percent": ("same top token, %", 1),
     "memory.weights_mb": ("weights, MB", 0),
     "memory.active_weights_mb": ("weights that a token reads, MB", 0),
-    "memory.active_read_ms": ("time to read those, ms", 1),
-    "memory.read_gb_per_s": ("read rate, GB/s", 1),
+    "memory.token_kv_bytes": ("KV of a token, bytes", 0),
+    "peak.integer_gop_per_s": ("integer rate, GOP/s", 0),
+    "peak.read_gb_per_s": ("read rate, GB/s", 1),
+    "share.prefill_percent": ("cold TTFT, % of the integer rate", 0),
+    "share.decode_percent": ("single, % of the read rate", 0),
+    "share.attention_percent": ("attention in long, % of the read rate", 0),
 }
 
 
@@ -48,14 +55,24 @@ class Results(msgspec.Struct):
     model: str
     host: str
     command: str
-    runs: list[Run] = []
+    runs: list[Run] = []  # in the order in which they ran
+    cold_prompt_operations: float = 0
 
     def median(self, server: str, figure: str) -> float | None:
-        if figure == "memory.active_read_ms":  # It follows from the server's size and the machine's rate.
-            size_mb, rate = self.median(server, "memory.active_weights_mb"), self.median(LIMIT, "memory.read_gb_per_s")
-            return size_mb / rate if size_mb and rate else None
-        values = [run.figures[figure] for run in self.runs if run.server == server and figure in run.figures]
+        turns = [run.figures | self._shares(index) for index, run in enumerate(self.runs) if run.server == server]
+        values = [figures[figure] for figures in turns if figure in figures]
         return statistics.median(values) if values else None
+
+    def _shares(self, index: int) -> Figures:
+        """Return a run's shares of the mean of the peak rates that were measured just before and just after it."""
+        run, neighbours = self.runs[index], self.runs[max(0, index - 1) : index + 2]
+        peaks = [other.figures for other in neighbours if other.server == PEAK and other.figures]
+        if not peaks:
+            return {}
+        rates = {name: statistics.mean(peak[name] for peak in peaks) for name in peaks[0]}
+        first = next(other for other in self.runs if other.server == run.server)  # Only that turn gives the sizes.
+        sizes = {name: size for name, size in first.figures.items() if name.startswith("memory.")}
+        return shares(run.figures | sizes | rates, self.cold_prompt_operations)
 
     def save(self, file: Path) -> None:
         partial = file.with_name(f"{file.name}.partial")

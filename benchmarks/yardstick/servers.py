@@ -6,6 +6,7 @@ import http.client
 import json
 import math
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -19,7 +20,7 @@ from pathlib import Path
 
 from benchmarks.yardstick import Figures
 from benchmarks.yardstick.model import Model
-from benchmarks.yardstick.peers import GGUF_FORMATS, NO_TELEMETRY, ROOT, Peers
+from benchmarks.yardstick.peers import GGUF_FORMATS, NO_TELEMETRY, OPENVINO_FORMATS, ROOT, Peers
 from benchmarks.yardstick.report import instruction_sets
 from benchmarks.yardstick.workloads import Workload, measure
 
@@ -33,6 +34,7 @@ class Round:
 
     number: int
     workloads: Mapping[str, Workload]
+    read_gb_per_s: float | None = None  # the peak rate just before the turn
 
 
 @dataclass(frozen=True)
@@ -76,9 +78,10 @@ class InProcess:
     """This program measures itself, and prints each set of figures as a line of JSON."""
 
     command: Callable[[Round], Command]
+    env: Mapping[str, str] = field(default_factory=dict)
 
     def run(self, turn: Round, log: Path, record: Callable[[Figures], None]) -> None:
-        with _running(self.command(turn), log, {}, ROOT, capture=True) as process:
+        with _running(self.command(turn), log, self.env, ROOT, capture=True) as process:
             for line in process.stdout or ():
                 record(json.loads(line))
             if status := process.wait():
@@ -87,7 +90,7 @@ class InProcess:
 
 @dataclass(frozen=True)
 class Scored:
-    """This server's divergence is measured in a process of its own, once, since it is the same in every round."""
+    """This server's sizes and divergence come from a process of its own, once, since they never change."""
 
     server: HttpServer
     scorer: InProcess
@@ -131,8 +134,22 @@ def _running(
                     os.killpg(process.pid, signal.SIGKILL)
 
 
+def peak(folder: Path) -> Server:
+    """Compile the program that measures the peak rates, for this host and into this folder."""
+    if not shutil.which("cc"):
+        raise RuntimeError("there is no C compiler called cc; install gcc")
+    program, source = folder / "peak", Path(__file__).with_name("peak.c")
+    command: Command = ["cc", "-O2", "-march=native", "-fopenmp", source, "-o", program]
+    compiler = subprocess.run(command, capture_output=True, text=True, check=False)
+    if compiler.returncode:
+        first_error = next((line for line in compiler.stderr.splitlines() if "error" in line), compiler.stderr)
+        raise RuntimeError(f"they need an x86 processor with AVX2 and a cc with OpenMP, and cc said: {first_error}")
+    return InProcess(lambda _: [program])
+
+
 def limits(model: Model) -> Server:
-    return InProcess(lambda _: [sys.executable, "-m", "benchmarks.yardstick.limits", model.folder])
+    command: Command = [sys.executable, "-m", "benchmarks.yardstick.limits", model.folder]
+    return InProcess(lambda turn: [*command, str(turn.read_gb_per_s)] if turn.read_gb_per_s else command)
 
 
 def clusterctl(model: Path, flags: Sequence[str] = (), python: str | Path = sys.executable) -> HttpServer:
@@ -143,11 +160,21 @@ def clusterctl(model: Path, flags: Sequence[str] = (), python: str | Path = sys.
 
 
 def this_checkout(model: Path, flags: Sequence[str], reference: Path | None) -> Server:
-    """Serve with this checkout. Given a reference, also measure the divergence and the size of the weights."""
-    if reference is None:
-        return clusterctl(model, flags)
-    scorer: Command = [sys.executable, "-m", "benchmarks.yardstick.clusterctl_engine", reference]
+    """Serve with this checkout, and give the sizes of its weights and KV. Given a reference, also its divergence."""
+    scoring: Command = ["--reference", reference] if reference else []
+    scorer: Command = [sys.executable, "-m", "benchmarks.yardstick.clusterctl_engine", *scoring]
     return Scored(clusterctl(model, flags), InProcess(lambda _: [*scorer, "--model", model, *flags]))
+
+
+def other_checkout(model: Path, python: Path, flags: Sequence[str]) -> Server:
+    if not python.is_file():
+        raise RuntimeError(f"there is no {python}; give --baseline the Python of another checkout's environment")
+    return clusterctl(model, flags, python.absolute())
+
+
+def kv_pool_gib(model: Model, value_bytes: int) -> int:
+    """Return the size of a peer's pool: 16,384 tokens, twice what `batch` or `long` needs, and at least 2 GiB."""
+    return max(2, math.ceil(16384 * model.kv_values_per_token * value_bytes / 2**30))
 
 
 def vllm(model: Model, peers: Peers, step_tokens: str | None) -> HttpServer:
@@ -158,8 +185,7 @@ def vllm(model: Model, peers: Peers, step_tokens: str | None) -> HttpServer:
     env = {
         "LD_PRELOAD": ":".join([tcmalloc, *map(str, python.parents[1].glob("lib/libiomp5.so"))]),
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
-        # The pool holds 16,384 tokens, twice what `batch` needs, and at least 2 GiB.
-        "VLLM_CPU_KVCACHE_SPACE": str(max(2, math.ceil(16384 * model.kv_values_per_token * value_bytes / 2**30))),
+        "VLLM_CPU_KVCACHE_SPACE": str(kv_pool_gib(model, value_bytes)),
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "HF_HUB_OFFLINE": "1",
@@ -180,7 +206,13 @@ def llama_cpp(model: Model, peers: Peers, weight_format: str, reference: Path | 
     return InProcess(lambda turn: [*command, *(scoring if turn.number == 1 else []), "--workloads", *turn.workloads])
 
 
-def named(name: str, model: Model, peers: Peers, baseline: Path | None, reference: Path | None) -> Server:
+def openvino(model: Model, peers: Peers, weight_format: str) -> Server:
+    peer: Command = [peers.python("openvino"), "-m", "benchmarks.yardstick.openvino_peer"]
+    command: Command = [*peer, peers.openvino_export(model, weight_format), "--cache-gb", str(kv_pool_gib(model, 2))]
+    return InProcess(lambda turn: [*command, "--workloads", *turn.workloads], peers.openvino_env())
+
+
+def named(name: str, model: Model, peers: Peers, reference: Path | None) -> Server:
     """Return the server that `--servers` calls by this name, after making the files that it needs."""
     match name.split("-", 1):
         case ["clusterctl"]:
@@ -188,13 +220,13 @@ def named(name: str, model: Model, peers: Peers, baseline: Path | None, referenc
         case ["clusterctl", weight_format] if weight_format in GGUF_FORMATS:
             return this_checkout(peers.gguf(model, weight_format), ("--speculate", "off"), reference)
         case ["baseline"]:
-            if not baseline or not baseline.is_file():
-                raise RuntimeError("baseline needs --baseline, with the Python of another checkout's environment")
-            return clusterctl(model.folder, python=baseline.absolute())
+            raise RuntimeError("baseline needs --baseline, with the Python of another checkout's environment")
         case ["vllm"]:
             return vllm(model, peers, None)
         case ["vllm", tokens] if tokens.isdecimal():
             return vllm(model, peers, tokens)
         case ["llama.cpp", weight_format] if weight_format in GGUF_FORMATS:
             return llama_cpp(model, peers, weight_format, reference)
+        case ["openvino", weight_format] if weight_format in OPENVINO_FORMATS:
+            return openvino(model, peers, weight_format)
     raise RuntimeError(f"there is no server called {name!r}; --help lists them")

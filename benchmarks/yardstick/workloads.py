@@ -14,7 +14,7 @@ from itertools import accumulate, pairwise
 
 import aiohttp
 
-from benchmarks.yardstick import Figures
+from benchmarks.yardstick import LONG_PROMPT_TOKENS, Figures
 
 
 @dataclass
@@ -115,6 +115,13 @@ async def prefix(client: Client) -> Figures:
     return {"prefix.cold_first_token_ms": cold * 1e3, "prefix.warm_first_token_ms": warm * 1e3}
 
 
+async def long(client: Client) -> Figures:
+    """Run one stream, with 7,680 tokens in and 64 out."""
+    reply = await client.complete(client.prompt(LONG_PROMPT_TOKENS), 64)
+    per_token = (reply.arrivals[-1] - reply.arrivals[0]) / 63
+    return {"long.first_token_ms": reply.first_token_s * 1e3, "long.token_ms": per_token * 1e3}
+
+
 async def mixed(client: Client, rate: float, first_token_ms: float, gap_ms: float) -> Figures:
     """Send 60 Poisson arrivals at `rate` a second: three chats (128 in, 128 out) to one document (1,536 in, 32 out).
 
@@ -134,6 +141,7 @@ async def mixed(client: Client, rate: float, first_token_ms: float, gap_ms: floa
 
 Workload = Callable[[Client], Awaitable[Figures]]
 USUAL: Mapping[str, Workload] = {"single": single, "batch": batch, "stall": stall, "prefix": prefix}
+FIXED: Mapping[str, Workload] = {**USUAL, "long": long}  # These take no settings.
 
 
 async def measure(url: str, workloads: list[Workload], seed: int, record: Callable[[Figures], None]) -> None:
