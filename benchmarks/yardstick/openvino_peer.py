@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import openvino as ov
 import openvino_genai as genai
+from openvino_genai.py_openvino_genai import GenerationHandle
 
 from benchmarks.yardstick import COLD_PROMPT_TOKENS, LONG_PROMPT_TOKENS, Figures
 
@@ -25,7 +26,7 @@ STEP_TOKENS = 512
 class Stream:
     """One request, with the seconds after which each of its tokens arrived."""
 
-    handle: genai.GenerationHandle
+    handle: GenerationHandle
     sent: float = field(default_factory=time.perf_counter)
     arrivals_s: list[float] = field(default_factory=list)
 
