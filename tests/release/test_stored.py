@@ -1,4 +1,4 @@
-"""What users stored with a release opens whole, and its KV is still a hit."""
+"""What users stored with a release opens whole, and its KV is a hit only under the same KERNEL_VERSION."""
 
 import json
 import shutil
@@ -42,10 +42,9 @@ def chunk_files(folder):
 
 
 def recorded_kv(release):
+    """Under the release's KERNEL_VERSION its chunks are hits, which shows that today's code reads them whole."""
     recorded = read_json(release / "kv.json")
-    if recorded["kernel_version"] != internals.kernel_version():
-        pytest.skip("KERNEL_VERSION was raised since this release, which retires its KV")
-    return recorded
+    return recorded, recorded["kernel_version"]
 
 
 def assert_hit(answer, status, kv, case):
@@ -73,33 +72,38 @@ def test_no_recording_was_edited(release):
 @pytest.mark.parametrize("folder", KV_FOLDERS, ids=lambda folder: f"{folder.parents[1].name}-{folder.name}")
 def test_kv_in_a_folder_is_a_hit(folder, checkpoints, tmp_path):
     release, case = folder.parents[1], folder.name
-    kv = recorded_kv(release)
-    with recordings.serving(case, checkpoints, restored_store(release, case, tmp_path)) as (http, _, status):
+    kv, version = recorded_kv(release)
+    with recordings.serving(case, checkpoints, restored_store(release, case, tmp_path), version) as (http, _, status):
         hit = recordings.complete(http, case, logprobs=2)
         assert_hit(hit, status(), kv, case)
         cold = recordings.complete(http, case, logprobs=2, cache_salt="cold")
-    # Bytes that were read in another order could still give the same four tokens, but not the same bits.
-    assert hit["choices"][0]["logprobs"] == cold["choices"][0]["logprobs"]
+    # Bytes that were read in another order could still give the same four tokens, but not the same numbers.
+    from_store, computed = (answer["choices"][0]["logprobs"] for answer in (hit, cold))
+    if version == internals.kernel_version():
+        assert from_store == computed
+    assert from_store["token_logprobs"] == pytest.approx(computed["token_logprobs"], abs=2e-4)
 
 
 def test_kv_is_a_hit_for_an_api_key_where_the_keys_share_the_cache(release, checkpoints, tmp_path):
-    kv, store = recorded_kv(release), restored_store(release, "qwen3", tmp_path)
-    with recordings.serving("qwen3", checkpoints, store, api_keys=("key",), share_cache=True) as (http, _, status):
+    (kv, version), store = recorded_kv(release), restored_store(release, "qwen3", tmp_path)
+    settings = {"api_keys": ("key",), "share_cache": True}
+    with recordings.serving("qwen3", checkpoints, store, version, **settings) as (http, _, status):
         assert_hit(recordings.complete(http, key="key"), status(), kv, "qwen3")
 
 
 def test_kv_in_valkey_is_a_hit(release, checkpoints):
-    kv = recorded_kv(release)
+    kv, version = recorded_kv(release)
     with running_store("valkey") as store, valkey_client(store) as client:
         for key, file in kv["valkey"].items():
             client.set(bytes.fromhex(key), (release / file).read_bytes(), ex=int(store.spec.ttl_s))
-        with recordings.serving("qwen3", checkpoints, store.spec) as (http, _, status):
+        with recordings.serving("qwen3", checkpoints, store.spec, version) as (http, _, status):
             assert_hit(recordings.complete(http), status(), kv, "qwen3")
 
 
 def test_kv_of_other_arithmetic_is_kept_but_is_no_hit(release, checkpoints, tmp_path):
     store, recorded = restored_store(release, "qwen3", tmp_path), chunk_files(release / "kv" / "qwen3")
-    with recordings.serving("qwen3", checkpoints, store, version=internals.kernel_version() + 1) as (http, _, status):
+    version = max(internals.kernel_version(), recorded_kv(release)[1] + 1)
+    with recordings.serving("qwen3", checkpoints, store, version) as (http, _, status):
         assert status()["stores"][0]["cached_bytes"] == sum(map(len, recorded.values()))
         assert recordings.complete(http)["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
     assert recorded.items() <= chunk_files(tmp_path / "store").items()

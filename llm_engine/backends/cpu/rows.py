@@ -11,11 +11,16 @@ from llm_engine.backends.cpu.host import Instructions
 TASK_ROWS = 8
 
 
+def task_span(task: Value, rows: Array) -> tuple[Value, Value]:
+    """Declare a task for every few rows, and return the first row of this one and the row after its last."""
+    declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
+    return task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)
+
+
 @contextmanager
 def task_rows(task: Value, rows: Array) -> Iterator[Value]:
-    """Declare a task for every few rows, and loop over the rows of this one."""
-    declare_tasks(task, ceil_div(rows.load(), TASK_ROWS))
-    with loop(task * TASK_ROWS, minimum(rows.load(), (task + 1) * TASK_ROWS)) as row:
+    """Loop over the rows of `task_span`."""
+    with loop(*task_span(task, rows)) as row:
         yield row
 
 

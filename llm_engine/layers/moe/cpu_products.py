@@ -13,7 +13,7 @@ from llm_engine.backends.cpu.codegen.jit import ArrayType, Call
 from llm_engine.backends.cpu.codegen.values import Value
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.products.activations import Rounding, quantize_row, quantize_rows
-from llm_engine.backends.cpu.products.linear import LEAST_BLOCK_TILES, apply_gate, linear, panel_outputs
+from llm_engine.backends.cpu.products.linear import apply_gate, least_block_rows, linear, panel_outputs
 from llm_engine.backends.cpu.products.linear_layers import LinearLayers
 from llm_engine.backends.cpu.products.lora import SHARED_ROWS, shrink_in_order
 from llm_engine.backends.cpu.products.quantized import quantized_linear
@@ -108,7 +108,7 @@ def for_each_expert(
     if "panels" in arguments:
         tasks = arguments["out"].shape[1] // panel_outputs(isa, arguments["activation"])
         # The kernel takes so many rows as one block, for which its tasks are just the panels.
-        max_rows = LEAST_BLOCK_TILES * (isa.tile.rows if name == "linear" else isa.integer_tile_rows)
+        max_rows = least_block_rows(isa)
     else:
         tasks, max_rows = 1, 64 * SHARED_ROWS if name == shrink_in_order.__name__ else 1
     declare_tasks(task, rows.load() * tasks)

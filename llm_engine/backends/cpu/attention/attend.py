@@ -83,9 +83,8 @@ def attend(
 
     def following(strand: Value, start: Value) -> KeyRange:
         """Return the segment that this thread is likely to read after the one at `start`."""
-        next_strand = select(
-            strand + splits < STRANDS, strand_start(strand + splits, key_range.begin, size), key_range.end
-        )
+        next_strand = strand_start(strand + splits, key_range.begin, size)
+        next_strand = select(strand + splits < STRANDS, next_strand, key_range.end)
         start = select(start + STRANDS * size < key_range.end, start + STRANDS * size, next_strand)
         both = zip(key_range.segment_at(start, size), next_range, strict=True)
         return KeyRange(*(select(start < key_range.end, here, there) for here, there in both))

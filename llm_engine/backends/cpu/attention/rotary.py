@@ -23,7 +23,7 @@ from llm_engine.backends.cpu.functions import reduce
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.norm import normalise
 from llm_engine.backends.cpu.pages import BLOCK, KEYS, VALUES, Page
-from llm_engine.backends.cpu.rows import task_rows, token_of
+from llm_engine.backends.cpu.rows import task_span, token_of
 from llm_engine.cache.layout import INT8_LEAST_PEAK, INT8_MAX, hadamard_size
 
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's lowest bits.
@@ -76,7 +76,8 @@ def rotate_and_store(
     def prepare(head: Array, norm: Array | None, row: Value, out: Array) -> None:
         _norm_and_rotate(isa, head, norm, None if angles is None else angles[row], out, dim, eps)
 
-    with task_rows(task, rows) as row, loop(0, kv_heads) as head:
+    own_rows = task_span(task, rows)
+    with loop(0, kv_heads) as head, loop(*own_rows) as row:  # A prompt's tokens share a page while it is in the cache.
         position = positions[row].load()
         page = Page(pages[tables[sequences[row].load(), position // BLOCK].load(), head])
         key, value = (qkv[row, (kv_heads * (group + kind) + head) * dim] for kind in (0, 1))

@@ -63,7 +63,7 @@ class Segment:
         self._plane_bytes = pages.strides[2] * pages.dtype.itemsize
         self._lead = max(_LEAST_LEAD, _AHEAD_BYTES // self._plane_bytes)  # in planes
         # The planes in the order of their use: this segment's keys, its values, and the first keys of the next.
-        self._planes = scratch(np.int64, 2 * self.size // BLOCK + self._lead + self._streams)
+        self._planes = scratch(np.int64, 2 * self.size // BLOCK + self._lead + _LEAST_LEAD)
 
     def open(self, key_range: KeyRange, following: KeyRange) -> None:
         """Look up the pages of `key_range`, and the first of the `following` segment, which are to be prefetched."""
@@ -75,11 +75,10 @@ class Segment:
             self._key_pages[index].store(address)
             self._value_pages[index].store(address)
         with loop(0, self._blocks) as index:
-            for kind in (KEYS, VALUES):
-                self._planes[self._blocks * kind + index].store(
-                    self._key_pages[index].load() + kind * self._plane_bytes
-                )
-        with loop(0, self._lead + self._streams) as index:
+            address = self._key_pages[index].load()
+            self._planes[index].store(address)
+            self._planes[self._blocks + index].store(address + self._plane_bytes)
+        with loop(0, self._lead + _LEAST_LEAD) as index:
             self._planes[2 * self._blocks + index].store(self._find(following, index))
         self._hide_stale(key_range)
 
@@ -130,8 +129,8 @@ class Segment:
                         self._step(tile, queries, dim, keys, BLOCK)
                 self._store_scores(tile, start)
 
-    def _step(self, tile: Tile, left: Array, depth: Value, right: list[Array], _next_term: int) -> None:
-        """Take one step of a product. In a page without pairs, each term lies `_next_term` after the one before."""
+    def _step(self, tile: Tile, left: Array, depth: Value, right: list[Array], next_term: int) -> None:
+        """Take one step of a product. In a page without pairs, each term lies `next_term` after the one before."""
         tile.step(left, depth, right)
 
     def _store_scores(self, tile: Tile, start: Value) -> None:

@@ -15,13 +15,16 @@ from llm_engine.layers.parts import is_gated
 
 BLOCK_BYTES = 400 << 10
 """A thread takes about this much input through all its panels, so that the input stays in its L2 cache."""
-LEAST_BLOCK_TILES = 8
-"""However long its rows are, a block may have this many tiles, which share one reading of each panel."""
-MOST_BLOCK_ROWS = 256
+MAX_BLOCK_ROWS = 256
 STREAM_AHEAD_BYTES, SHORT_AHEAD_BYTES = 6 << 10, 3 << 9
 """A lone tile prefetches this far ahead. The shorter distance is faster on AMD cores without AVX-512."""
 
 PAGE_BYTES = 4 << 10
+
+
+def least_block_rows(isa: Instructions) -> int:
+    """However long its rows are, a block may have this many, which share one reading of each panel."""
+    return 8 * isa.tile.rows
 
 
 def panel_outputs(isa: Instructions, activation: str | None) -> int:
@@ -55,7 +58,7 @@ class PanelTask:
         self._bias, self._cap, self._lora = bias, cap, lora
         self._isa, self._max_rows, self._out, self._activation = isa, max_rows, out, activation
         self._outputs = panel_outputs(isa, activation)
-        self.max_rows = min(MOST_BLOCK_ROWS, max(LEAST_BLOCK_TILES * max_rows, BLOCK_BYTES // row_bytes))
+        self.max_rows = min(MAX_BLOCK_ROWS, max(least_block_rows(isa), BLOCK_BYTES // row_bytes))
         blocks, panel_count = ceil_div(rows.load(), self.max_rows), out.shape[1] // self._outputs
         declare_tasks(task, blocks * panel_count)
         self.panel = task % panel_count
