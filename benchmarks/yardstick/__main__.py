@@ -41,7 +41,10 @@ def baseline(text: str) -> Baseline:
     """Read `[NAME=]PYTHON [FLAGS]`. A path with spaces needs quotes, unless it stands alone."""
     named = re.match(r"([^\s/=]+)=(.*)", text, re.DOTALL)
     name, command = named.groups() if named else ("baseline", text)
-    python, *flags = [command] if os.path.isfile(command) else shlex.split(command)
+    try:
+        python, *flags = [command] if os.path.isfile(command) else shlex.split(command)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} lacks a Python or a closing quote") from None
     return Baseline(name, Path(python).expanduser(), flags)
 
 
@@ -49,7 +52,12 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.yardstick", description=__doc__)
     flag, names = parser.add_argument, partial(str.split, sep=",")
     flag("--servers", type=names, default="clusterctl", help=SERVERS_HELP)
-    flag("--workloads", type=names, default=list(USUAL), help=f"Run some of {','.join(WORKLOADS)} (default: four).")
+    flag(
+        "--workloads",
+        type=names,
+        default=",".join(USUAL),
+        help=f"Run some of {','.join(WORKLOADS)} (default: %(default)s).",
+    )
     flag("--model", default=DEFAULT_MODEL, help="Measure this hub model or folder (default: %(default)s).")
     flag("--rounds", type=int, default=3, help="Give each server this many turns (default: %(default)s).")
     flag("--variant", action="append", default=[], metavar="NAME=FLAGS", help="Name a clusterctl with more `up` flags.")
@@ -70,6 +78,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     own_names = [variant.split("=")[0] for variant in args.variant] + [each.name for each in args.baseline]
     if taken := [name for name in own_names if own_names.count(name) > 1 or name in (LIMIT, PEAK)]:
         parser.error(f"the name {taken[0]} is taken; give each --variant and --baseline its own, as NAME=...")
+    if unused := [each.name for each in args.baseline if each.name not in args.servers]:
+        parser.error(f"--baseline {unused[0]} would not run; add that name to --servers")
     args.variant = dict(variant.split("=", 1) for variant in args.variant)
     args.baseline = {each.name: each for each in args.baseline}
     args.output = args.output or args.peers.folder / "results" / time.strftime("%Y%m%d-%H%M%S.json")

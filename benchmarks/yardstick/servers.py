@@ -168,7 +168,7 @@ def this_checkout(model: Path, flags: Sequence[str], reference: Path | None) -> 
 
 def other_checkout(model: Path, python: Path, flags: Sequence[str]) -> Server:
     if not python.is_file():
-        raise RuntimeError(f"there is no {python}; give --baseline the Python of another checkout's environment")
+        raise RuntimeError(f"{python} is not a file; give --baseline the Python of another checkout's environment")
     return clusterctl(model, flags, python.absolute())
 
 

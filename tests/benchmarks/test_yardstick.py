@@ -174,6 +174,15 @@ def test_two_servers_cannot_share_a_name(flags, capsys):
     assert "is taken" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"), [("x=", "lacks a Python"), ('"a', "a closing quote"), ("old=/a", "add that name to --servers")]
+)
+def test_a_baseline_that_cannot_run_is_refused_with_the_cause(text, cause, capsys):
+    with pytest.raises(SystemExit):
+        parse(["--baseline", text])
+    assert cause in capsys.readouterr().err
+
+
 def test_a_gguf_file_that_exists_is_served_without_llama_cpp(tiny, tmp_path):
     model, _ = tiny
     file = tmp_path / "peers/gguf/tiny-Q4_K_M.gguf"
