@@ -11,6 +11,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.full_tiles]
 KERNEL_TESTS = "tests/llm_engine/kernels"
 # These only read assembly text, which is the same on any host.
 ONLY_COMPILE = "test_other_processors_get or test_the_team_compiles or test_arm_narrows"
+NEEDS_TORCH = "test_a_small_model_takes_only"
 
 
 def run_pytest(arm, *arguments):
@@ -36,7 +37,8 @@ def test_each_processor_takes_the_best_instructions_that_it_has(cpu, features, f
 
 @pytest.mark.parametrize("file", ["numbers", "quantized", "routing", "strands", "threads"])
 def test_the_kernels_own_tests_pass(arm, file):
-    assert run_pytest(arm, f"{KERNEL_TESTS}/test_{file}.py", "-k", f"not ({ONLY_COMPILE})") == pytest.ExitCode.OK
+    chosen = f"not ({ONLY_COMPILE} or {NEEDS_TORCH})"
+    assert run_pytest(arm, f"{KERNEL_TESTS}/test_{file}.py", "-k", chosen) == pytest.ExitCode.OK
 
 
 def test_llvm_on_the_oldest_processor_compiles_kernels_that_are_right(tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ from tests.release import internals
 from tests.release.checkpoints import token_ids, write_checkpoint
 
 FILE = Path(__file__).with_name("goldens.json")
-TOKENS = 530  # This many cross two edges of attention's segments.
+TOKENS = 530  # This many cross an edge of attention's segments on every instruction set.
 # A model's name may end with its quantisation, and a dtype with that of the KV cache.
 _FLOAT_MODELS = (
     ("gemma2", "bfloat16"),

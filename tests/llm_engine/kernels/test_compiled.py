@@ -24,7 +24,7 @@ from tests.support.checkpoints import SMOLLM2, TUNED_FAMILIES, VOCAB_SIZE, WINDO
 from tests.support.stepping import Tables, model_logprobs
 from tests.support.variants import AWKWARD, TUNED_VARIANTS
 
-# The longest crosses two edges of attention's segments.
+# The longest crosses an edge of attention's segments, or two without bfloat16 products.
 LENGTHS = (1, WINDOW - 1, WINDOW + 1, 47, 530)
 SEQUENCES = [np.random.default_rng(length).integers(3, VOCAB_SIZE, length).tolist() for length in LENGTHS]
 RUNNABLE = [isa for isa in host.VARIANTS if host.host_features() >= set(isa.features)]

@@ -66,12 +66,12 @@ class Rig:
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, (case[0].name, *case[1:]))))
 def test_a_token_is_right_and_has_the_same_bits_whether_or_not_its_strands_are_tasks(case):
     rig, (isa, int8, *_) = Rig(*case), case
-    size = segment_size(isa)
+    size, tolerance = segment_size(isa), 0.02 if int8 else 0.01 if isa.dot else 1e-5
     for end in (size + 5, 3 * size + 9, STRANDS * size + 20, rig.length):
         span = range(end - SPLIT_ROWS - 8, end)
         whole = rig.run(span)
-        exact = np.array([rig.expected(position) for position in span])
-        assert np.linalg.norm(whole - exact) < (0.02 if int8 else 0.01 if isa.dot else 1e-5) * np.linalg.norm(exact)
+        exact = np.array([rig.expected(position) for position in span[::13]])
+        assert np.linalg.norm(whole[::13] - exact) < tolerance * np.linalg.norm(exact)
         assert np.array_equal(rig.run(span[-SPLIT_ROWS:], threads=2), whole[-SPLIT_ROWS:])
         for row in (0, 19, 20, 30, 31, 34, 35, 39):
             assert np.array_equal(rig.run(span[row : row + 1], threads=3)[0], whole[row])

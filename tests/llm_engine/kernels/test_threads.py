@@ -20,8 +20,6 @@ from llm_engine.backends.cpu.host import VARIANTS, host_arithmetic, instructions
 from llm_engine.backends.cpu.threads import MEMBER_WORDS, STATE_WORDS, Program, ThreadTeam, run_helper, run_leader
 from llm_engine.config import EngineOptions
 from llm_engine.parallel.cores import BOARD_SLOTS, CoreShare
-from llm_engine.planning.plan import plan_engine
-from tests.support.checkpoints import tiny_checkpoint
 from tests.support.stepping import model_logprobs
 
 ISA = instructions_for(host_arithmetic("float32"))
@@ -241,6 +239,9 @@ def test_many_cores_that_come_back_join_the_kernel_that_is_running(board):
 @pytest.mark.parametrize(("chosen", "tokens", "expected"), [(None, 1, 3), (None, 32, 6), (None, 500, 8), (8, 1, 8)])
 @pytest.mark.slow
 def test_a_small_model_takes_only_the_threads_that_it_has_work_for_unless_they_are_chosen(chosen, tokens, expected):
+    from llm_engine.planning.plan import plan_engine  # The emulated Arm runs this file, and cannot import these.
+    from tests.support.checkpoints import tiny_checkpoint
+
     options = EngineOptions(str(tiny_checkpoint("llama", hidden_size=96)), device="cpu", token_budget=512)
     config = plan_engine(options)
     kernel, signatures = signing()
