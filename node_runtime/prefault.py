@@ -2,8 +2,6 @@
 
 The first touch of a page can cost more than computing the KV that fills it, above all in a virtual machine. So the
 pool and the store are touched a fixed distance ahead of use, whenever no worker of the host has anything else to do.
-A host that is never idle keeps half of that distance, while it only decodes. A page is touched once either way, and
-then its cost is spread over many tokens instead of delaying a first one.
 """
 
 import mmap
@@ -26,7 +24,6 @@ MAX_AHEAD_BYTES = 512 << 20
 PIECE_BYTES = 2 << 20
 HEAD_START_S = 4.0
 CHECK_EVERY_S = 0.5
-RETRY_EVERY_S = 0.05  # while a prompt keeps it from catching up
 MADV_POPULATE_WRITE = 23  # of Linux 5.14. It changes no byte, so it may run beside a step.
 
 
@@ -54,7 +51,7 @@ def regions_of(kv: object, blocks: BlockPool, connectors: Iterable[object]) -> l
 
 
 class Prefaulter:
-    """A thread that touches the regions ahead of their use. It pauses while the host computes a prompt."""
+    """A thread that touches the regions ahead of their use. It pauses while any worker of the host is busy."""
 
     def __init__(self, regions: list[Region], token_bytes: int, cores: CoreShare, progress: Callable[[], int]) -> None:
         """`progress` returns a count that changes with each of the worker's steps."""
@@ -79,29 +76,24 @@ class Prefaulter:
 
     def _run(self, delay_s: float) -> None:
         self._closed.wait(delay_s)
-        done_at = None  # the progress at which all regions were the whole distance ahead
+        done_at = None  # the progress at which all regions were far enough ahead
         while self._regions and not self._closed.is_set():
-            if (progress := self._progress()) != done_at and not self._cores.any_prefilling:
-                was_idle = not self._cores.any_busy
+            if (progress := self._progress()) != done_at and not self._cores.any_busy:
                 for region in self._regions:
                     with suppress(StoreError):
                         self._advance(region)
-                done_at = progress if was_idle and not self._cores.any_busy else None
+                done_at = None if self._cores.any_busy else progress
                 self._caught_up.set()
-            self._closed.wait(RETRY_EVERY_S if self._cores.any_prefilling else CHECK_EVERY_S)
+            self._closed.wait(CHECK_EVERY_S)
         self._caught_up.set()
 
     def _advance(self, region: Region) -> None:
-        """Touch the region until it is far enough ahead of its use, or a prompt comes."""
-        memory, used_bytes = region.memory(), region.used_bytes()
+        """Touch the region until it is far enough ahead of its use, or a worker becomes busy."""
+        memory = region.memory()
         size_bytes = memory.nbytes // mmap.PAGESIZE * mmap.PAGESIZE
-        while not (self._cores.any_prefilling or self._closed.is_set()):
-            ahead_bytes = self._ahead_bytes // 2 if self._cores.any_busy else self._ahead_bytes
-            if region.touched_bytes >= min(size_bytes, used_bytes + ahead_bytes, region.end_bytes()):
-                return
-            piece_bytes, start_s = min(PIECE_BYTES, size_bytes - region.touched_bytes), time.monotonic()
+        goal_bytes = min(size_bytes, region.used_bytes() + self._ahead_bytes)
+        while region.touched_bytes < min(goal_bytes, region.end_bytes()) and not self._cores.any_busy:
+            piece_bytes = min(PIECE_BYTES, size_bytes - region.touched_bytes)
             if madvise(memory.ctypes.data + region.touched_bytes, piece_bytes, MADV_POPULATE_WRITE):
                 return  # The pages then come on first use.
             region.touched_bytes += piece_bytes
-            if self._cores.any_busy:  # So it takes at most half of one core from the streams.
-                self._closed.wait(time.monotonic() - start_s)

@@ -200,7 +200,6 @@ class StepLoop:
         self.scheduler.costs = self._cost_model.costs(threads)
         step = self.scheduler.schedule(alone)
         self._cores.set_urgent(step.is_urgent)
-        self._cores.set_prefilling(any(sequence.is_prefill for sequence in step.sequences))
         self._announce(step)
         if step.has_plan:
             if alone and step.sequences:

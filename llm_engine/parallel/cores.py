@@ -13,9 +13,8 @@ BOARD_SLOTS = 256
 """The board is one byte for each worker: 1 while it has work, else 0. The kernels read it between tasks.
 A worker's vision tower counts as one more worker, whose slot is as far from the end as the worker's is from the start.
 
-As many bytes follow, each 1 while that worker computes an urgent prompt, and as many again for any prompt.
+As many bytes follow, each 1 while that worker computes an urgent prompt.
 """
-_BOARD_BYTES = 3 * BOARD_SLOTS
 
 
 class CoreShare:
@@ -34,23 +33,18 @@ class CoreShare:
         self.threads_are_chosen = threads is not None
         self.slot, self._board = slot, board
         self.flags = _map_board(board, BOARD_SLOTS)
-        self._whole_board = _map_board(board, _BOARD_BYTES)
+        self._whole_board = _map_board(board, 2 * BOARD_SLOTS)
         self.set_busy(False)
         self.set_urgent(False)
-        self.set_prefilling(False)
 
     @property
     def any_busy(self) -> bool:
         return self.flags.find(b"\x01", 0) >= 0
 
     @property
-    def any_prefilling(self) -> bool:
-        return self._whole_board.find(b"\x01", 2 * BOARD_SLOTS) >= 0
-
-    @property
     def is_in_the_way(self) -> bool:
         """Whether the only other busy worker has an urgent prompt, and would take this one's cores if it paused."""
-        urgent_slot = self._whole_board.find(b"\x01", BOARD_SLOTS, 2 * BOARD_SLOTS) - BOARD_SLOTS
+        urgent_slot = self._whole_board.find(b"\x01", BOARD_SLOTS) - BOARD_SLOTS
         if urgent_slot < 0 or urgent_slot == self.slot or 2 * self.threads <= self.host_cores:
             return False
         return bool(self.flags[urgent_slot]) and self.flags[:].count(1) - self.flags[self.slot] == 1
@@ -70,20 +64,16 @@ class CoreShare:
     def set_urgent(self, urgent: bool) -> None:
         self._whole_board[BOARD_SLOTS + self.slot] = urgent
 
-    def set_prefilling(self, prefilling: bool) -> None:
-        self._whole_board[2 * BOARD_SLOTS + self.slot] = prefilling
-
     @staticmethod
     def create_board(path: Path) -> None:
         """Write the file of busy flags that the workers of a host map, with every worker idle."""
-        path.write_bytes(bytes(_BOARD_BYTES))
+        path.write_bytes(bytes(2 * BOARD_SLOTS))
 
     @staticmethod
     def clear(board: Path, slot: int) -> None:
         """Mark a worker idle on its behalf, as when it has died."""
-        with _map_board(board, _BOARD_BYTES) as flags:
-            for place in (BOARD_SLOTS - 1 - slot, *range(slot, _BOARD_BYTES, BOARD_SLOTS)):
-                flags[place] = 0
+        with _map_board(board, 2 * BOARD_SLOTS) as flags:
+            flags[slot] = flags[BOARD_SLOTS - 1 - slot] = flags[BOARD_SLOTS + slot] = 0
 
 
 def usable_cores() -> int:

@@ -20,7 +20,7 @@ SIZE_BYTES = 64 * MIB
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can be asked to provide pages")
-def test_memory_is_provided_a_little_ahead_of_use_and_never_beside_a_prompt():
+def test_memory_is_provided_a_little_ahead_of_use_once_no_worker_is_busy():
     memory, blocks, cores = zeros(np.uint8, SIZE_BYTES), BlockPool(63), CoreShare(1)
     memory[:3] = 1, 2, 3
 
@@ -31,15 +31,11 @@ def test_memory_is_provided_a_little_ahead_of_use_and_never_beside_a_prompt():
         return int((entries >> 63).sum()) * mmap.PAGESIZE // MIB
 
     regions = regions_of(SimpleNamespace(memory=lambda: memory), blocks, ["has no memory"])
-    cores.set_busy(True), cores.set_prefilling(True)
+    cores.set_busy(True)
     with closing(Prefaulter(regions, 8 * MIB // AHEAD_TOKENS, cores, lambda: blocks.held)) as prefaulter:
         prefaulter.start()
         time.sleep(0.1)
         assert resident_mib() <= 2
-        cores.set_prefilling(False)
-        wait_until(lambda: resident_mib() >= 4)
-        time.sleep(0.1)
-        assert regions[0].touched_bytes == 4 * MIB  # Half of the distance is kept while streams decode.
         cores.set_busy(False)
         wait_until(lambda: resident_mib() >= 8)
         assert max(blocks.allocate() for _ in range(20)) == 20
