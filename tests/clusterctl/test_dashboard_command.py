@@ -45,7 +45,9 @@ def joined(tiny_cluster, tmp_path):
     folder = StateFolder("default", tmp_path / "default")
     folder.path.mkdir()
     folder.dashboard_token_file.touch()
-    with subprocess.Popen([sys.executable, "-c", "input('\\n')"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as reaper:
+    with subprocess.Popen(
+        [sys.executable, "-c", "input('\\n')"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as reaper:
         reaper.stdout.readline()  # A process that has only just started may show no command line yet.
         folder.write(replace(state, reaper=ProcessId.of(psutil.Process(reaper.pid)), run_folder=str(tmp_path)))
         yield folder, reaper
