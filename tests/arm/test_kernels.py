@@ -11,7 +11,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.full_tiles]
 KERNEL_TESTS = "tests/llm_engine/kernels"
 # These only read assembly text, which is the same on any host.
 ONLY_COMPILE = "test_other_processors_get or test_the_team_compiles or test_arm_narrows"
-NEEDS_TORCH = "test_a_small_model_takes_only"
+# One needs torch, and the other patches the code generator, which runs in another process.
+NOT_EMULATED = "test_a_small_model_takes_only or test_a_kernels_overhead_for_each_thread"
 
 
 def run_pytest(arm, *arguments):
@@ -37,7 +38,7 @@ def test_each_processor_takes_the_best_instructions_that_it_has(cpu, features, f
 
 @pytest.mark.parametrize("file", ["numbers", "quantized", "routing", "strands", "threads"])
 def test_the_kernels_own_tests_pass(arm, file):
-    chosen = f"not ({ONLY_COMPILE} or {NEEDS_TORCH})"
+    chosen = f"not ({ONLY_COMPILE} or {NOT_EMULATED})"
     assert run_pytest(arm, f"{KERNEL_TESTS}/test_{file}.py", "-k", chosen) == pytest.ExitCode.OK
 
 
