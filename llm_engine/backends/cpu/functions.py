@@ -23,6 +23,7 @@ from llm_engine.backends.cpu.codegen.values import (
 from llm_engine.layers.parts import SWIGLU_ALPHA, SWIGLU_LIMIT
 
 LOG2_E = math.log2(math.e)
+ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float32's lowest bits.
 # Polynomials for 2 ** x on [-0.5, 0.5], highest power first. Relative errors: 1e-7; and 1e-4, for bfloat16 results.
 _EXP2_FINE = (0.00132647273, 0.00967151305, 0.0555073375, 0.240222421, 0.693146978, 1.0)
 _EXP2_COARSE = (0.0550089308, 0.242210984, 0.69328293, 1.0)
@@ -42,7 +43,7 @@ def exp2(x: Value, coarse: bool = False) -> Value:
         power = _polynomial(_EXP2_ABOVE_ZERO, fraction)
         return call("llvm.x86.avx512.mask.scalef.ps.512", x.raw.type, power, x, x, every_lane, as_usual)
     x = maximum(-127.0, x)
-    rounder = 1.5 * 2**23 + 127  # adding this leaves the nearest integer, as a biased exponent, in the lowest bits
+    rounder = ROUNDER + 127  # So the integer comes out as a biased exponent.
     shifted = x + rounder
     fraction = x - (shifted - rounder)
     power = _polynomial(_EXP2_COARSE if coarse else _EXP2_FINE, fraction)

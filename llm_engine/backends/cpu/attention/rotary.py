@@ -19,14 +19,12 @@ from llm_engine.backends.cpu.codegen.values import (
     maximum,
     select,
 )
-from llm_engine.backends.cpu.functions import reduce
+from llm_engine.backends.cpu.functions import ROUNDER, reduce
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.norm import normalise
 from llm_engine.backends.cpu.pages import BLOCK, KEYS, VALUES, Page
 from llm_engine.backends.cpu.rows import task_span, token_of
 from llm_engine.cache.layout import INT8_LEAST_PEAK, INT8_MAX, hadamard_size
-
-_ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's lowest bits.
 
 
 def find_angles(
@@ -170,7 +168,7 @@ def quantize(isa: Instructions, row: Array, dim: int, scale_out: Array) -> Itera
     scale = _peak(isa, row, dim) * (1 / INT8_MAX)
     scale_out.store(scale)
     for start, width in spans(dim, isa.lanes):
-        yield start, (row[start].load(width) / scale + _ROUNDER).convert("bitcast", I32).convert("trunc", I8)
+        yield start, (row[start].load(width) / scale + ROUNDER).convert("bitcast", I32).convert("trunc", I8)
 
 
 def _peak(isa: Instructions, row: Array, dim: int) -> Value:

@@ -7,7 +7,7 @@ import numpy as np
 from llm_engine.backends.cpu.codegen.arrays import Array, scratch
 from llm_engine.backends.cpu.codegen.flow import spans
 from llm_engine.backends.cpu.codegen.values import F32, I32, Index, Value, maximum, vector
-from llm_engine.backends.cpu.functions import reduce, reduce_each
+from llm_engine.backends.cpu.functions import ROUNDER, reduce, reduce_each
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.memory import round_up
 from llm_engine.backends.cpu.products.dot import ByteDot, Fp8Dot
@@ -16,7 +16,6 @@ from llm_engine.spec.formats import GROUP, WeightFormat
 
 _RUN_GROUPS = 8
 """So many groups are quantised side by side, and share the folding of their lanes and one division."""
-_ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in a float32's lowest bits
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,10 @@ class Rounding:
     def of(cls, dot: ByteDot, weight_format: WeightFormat, inputs: int) -> "Rounding":
         zero = None if weight_format.offsets else dot.zero
         return cls(inputs, 2 if weight_format.sub_block == GROUP // 2 else 1, dot.bounds_pairs, zero)
+
+    @property
+    def has_offsets(self) -> bool:
+        return self.zero is None
 
     @property
     def groups(self) -> int:
@@ -82,9 +85,9 @@ def quantize_row(
         factors.keep_in_memory()  # A lane is spread faster from there.
         codes = []
         for index, x in enumerate(groups):
-            shifted = (x * factors[index].load() + _ROUNDER).convert("bitcast", I32)
+            shifted = (x * factors[index].load() + ROUNDER).convert("bitcast", I32)
             activations[start + index * GROUP].store(shifted)
-            codes.append(shifted - int(np.float32(_ROUNDER).view(np.int32)))
+            codes.append(shifted - int(np.float32(ROUNDER).view(np.int32)))
         for part in range(rounding.parts):
             lanes = list(range(part * GROUP // rounding.parts, (part + 1) * GROUP // rounding.parts))
             sums = reduce_each(Value.__add__, [reduce(Value.__add__, x.shuffle(lanes), isa.lanes) for x in codes])

@@ -54,12 +54,12 @@ class UnpackedGroup:
 
     def __init__(self, isa: Instructions, rounding: Rounding, rows: Array) -> None:
         self._isa, self._parts, self._rows = isa, rounding.parts, rows
-        self._has_offsets = rounding.zero is None
+        self._has_offsets = rounding.has_offsets
         self._terms = rows.shape[0] - self._parts * (1 + self._has_offsets)
 
     @staticmethod
     def scratch(isa: Instructions, dot: ByteDot, rounding: Rounding, groups: int) -> Array:
-        return scratch(np.float32, groups, dot.group_terms + rounding.parts * (1 + (rounding.zero is None)), isa.panel)
+        return scratch(np.float32, groups, dot.group_terms + rounding.parts * (1 + rounding.has_offsets), isa.panel)
 
     def fill(self, source: GroupWeights) -> None:
         rows = [source.terms(index) for index in range(self._terms)]
@@ -113,7 +113,7 @@ class IntegerTile:
             )
             if 2 * self._rows > isa.tile.rows:
                 self._sums.keep_in_memory()  # The products alone take over half of the registers.
-            scales, offsets = weights.scales(part), weights.offsets(part) if rounding.zero is None else None
+            scales, offsets = weights.scales(part), weights.offsets(part) if rounding.has_offsets else None
             for row in rows:
                 for v, product in enumerate(products[row]):
                     term = (product.convert("sitofp", F32) if product.element == I32 else product) * scales[v]
