@@ -5,6 +5,8 @@ from tests.soak.soak import FAULTS, problems, soak
 pytestmark = pytest.mark.cluster
 
 
+# A soak starts some twenty processes under load, which can take minutes. Each of its waits has a deadline of its own.
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(("store", "family"), [("vineyard", "gemma3_text"), ("valkey", "qwen3_5")])
 def test_a_short_soak_loses_no_request_and_changes_no_token(tmp_path, store, family):
     report = soak(tmp_path, store, requests=60, faults=len(FAULTS), family=family, pause_s=3)
