@@ -43,7 +43,7 @@ class Node:
         self._steps = StepLoop(config, runner, cores, self._send, self._flush, draft_model)
         self.scheduler, self.frontends = self._steps.scheduler, FrontendLinks()
         self._pool = self.scheduler.allocator.pool
-        self._kv_transfer = KVTransferManager(copier, self._steps, on_gpu=config.device == "cuda")
+        self._kv_transfer = KVTransferManager(copier, self._steps, cores.host_cores)
         self._fingerprint = config.fingerprint
         self._jobs = {job.starts_with: job for job in jobs}
         self._requests: dict[int, WorkerRequest] = {}

@@ -73,6 +73,10 @@ class StepLoop:
         self._reserving = asyncio.Lock()
         self._progress: tuple[int, float] | None = None  # during a step: the model's count, and when it was seen
 
+    @property
+    def last_step_s(self) -> float:
+        return self._driver.model_s
+
     def add(self, sequence: Sequence, owner: Owner) -> None:
         self._owners[sequence] = owner
         self._driver.add(sequence)
@@ -243,7 +247,7 @@ class StepLoop:
     async def _await_masks(self, step: SchedulerOutput) -> None:
         """Wait a moment for the step's masks, since the tokens that they force make the best drafts."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(min(MASK_WAIT_FRACTION * self._driver.model_s, MAX_MASK_WAIT_S)):
+            async with asyncio.timeout(min(MASK_WAIT_FRACTION * self.last_step_s, MAX_MASK_WAIT_S)):
                 for each in step.plan.scheduled:
                     while each.mask and each.mask.value is None:
                         each.mask.awaited = True

@@ -129,13 +129,15 @@ class WorkerRequest:
         assert self._starting
         self._starting.add_done_callback(lambda _: callback())
 
-    def publish(self, transfers: list[m.Transfer], chain: TokenChain, tables: BlockTables | None) -> None:
-        """Copy chunks to the stores in the background, and tell the router how each has ended."""
+    def publish(
+        self, transfers: list[m.Transfer], chain: TokenChain, tables: BlockTables | None, over_s: float = 0.0
+    ) -> None:
+        """Copy chunks to the stores in the background, spread over `over_s`, and tell the router how each has ended."""
 
         def report(results: list[m.TransferResult], seconds: float) -> None:
             self.send(m.Published(self.remote_id, results, seconds))
 
-        self._kv_transfer.publish(transfers, chain, tables, report)
+        self._kv_transfer.publish(transfers, chain, tables, report, over_s)
 
     def limit_steps(self, seconds: float) -> None:
         """Keep the worker's steps within this time, for as long as the request is open."""

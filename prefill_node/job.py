@@ -38,7 +38,9 @@ class PrefillJob(Job[m.Prefill]):
         assert sequence.tables
         computed = sequence.tables.computed
         if whole := bisect_right(self._unpublished, computed, key=_end_of):
-            self.request.publish(self._unpublished[:whole], sequence.chain, sequence.tables)
+            # Until the prompt's end, these chunks have the next step's time to arrive.
+            over_s = self.request.steps.last_step_s if computed < sequence.prompt_len else 0.0
+            self.request.publish(self._unpublished[:whole], sequence.chain, sequence.tables, over_s)
             del self._unpublished[:whole]
         if computed // CHUNK_TOKENS > self._reported_chunks:
             self._reported_chunks = computed // CHUNK_TOKENS
