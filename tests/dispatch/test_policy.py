@@ -231,6 +231,24 @@ def test_workers_that_share_cores_are_predicted_to_slow_each_other():
     assert place(pool, objectives=Objectives(ttft_s=0.9)) == (1, 1)
 
 
+def test_a_long_prompt_on_an_idle_host_is_computed_where_it_decodes():
+    pool = sharing_two_cores()
+    assert place(pool) == (1, 1) and "idle" in decide(pool).reason
+    assert place(pool, cached={pool[0].bit: 960}) == (0, 1)
+    assert place(pool, streams=0)[0] == 0
+    assert place(pool, {"disaggregate": "always"}) == place(pool, {"routing": "round-robin"}) == (0, 1)
+    elsewhere = workers("prefill")
+    assert place([*elsewhere, pool[1]]) == (0, 1)
+
+
+@pytest.mark.parametrize(("tokens", "rows", "pair"), [(100, 0, (0, 0)), (1900, 0, (0, 1)), (100, 1, (0, 1))])
+def test_a_stream_does_not_join_a_neighbour_that_has_only_a_long_prompt(tokens, rows, pair):
+    pool = sharing_two_cores()
+    give(pool[1], tokens=2000, rows=rows)
+    assert place(pool, tokens=tokens) == pair
+    assert ("long prompt" in decide(pool, tokens=tokens).reason) == (pair == (0, 0))
+
+
 def test_with_objectives_one_worker_takes_shared_cores_unless_two_pools_do_far_more():
     pool = sharing_two_cores()
     assert place(pool, {"objectives": LOOSE}) == (1, 1)

@@ -84,6 +84,10 @@ class WorkerLoad:
     def shares_cores(self) -> bool:
         return self.measured.max_threads * (1 + len(self.neighbours)) > self.measured.host_cores > 1
 
+    @property
+    def is_host_idle(self) -> bool:
+        return not (self.is_busy or any(map(_IS_BUSY, self.neighbours)))
+
     def costs_beside(self, busy_neighbours: int) -> StepCosts:
         if busy_neighbours not in self._costs_beside:
             self._costs_beside[busy_neighbours] = self.measured.beside(busy_neighbours)

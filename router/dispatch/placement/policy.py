@@ -183,7 +183,10 @@ class RoutingPolicy:
             return options
         # While the prefill pool has a free worker, the decode pool is asked first only for what disturbs no stream.
         handed_off_s = free[0].first_token_s + forecast.handoff_s(free[0], free[0].worker) + NOTICEABLE_S
-        harmless = [each for each in options if _is_harmless(each, forecast) and each.first_token_s <= handed_off_s]
+        harmless = [each for each in options if _is_harmless(each, forecast)]
+        if forecast.demand.streams and self._settings.routing == "cache-aware":
+            harmless += [each for each in options if _has_same_idle_cores(each.worker, free[0].worker)]
+        harmless = [each for each in harmless if each.first_token_s <= handed_off_s]
         return list(dict.fromkeys(harmless + own_pool + options))
 
     def _short_of_late_prompts(self, options: list[PrefillOption[W]]) -> list[PrefillOption[W]]:
@@ -207,7 +210,8 @@ class RoutingPolicy:
                 continue
             itself = self._selection.with_room([source], forecast.demand) if may_stay else []
             others = [worker for worker in targets if worker is not source]
-            for worker in itself + others if source.works_as == "decode" else others + itself:
+            stays = source.works_as == "decode" or all(_prefills_beyond(each, option, forecast) for each in others)
+            for worker in itself + others if stays else others + itself:
                 if worker is source:
                     yield option, forecast.staying(option)
                 elif (handoff_s := forecast.handoff_s(option, worker)) < option.work_s + NOTICEABLE_S or not may_stay:
@@ -240,6 +244,19 @@ def _is_harmless(option: PrefillOption[W], forecast: Forecast) -> bool:
     return worker.works_as == "decode" and worker.queued_tokens + option.tokens <= most_tokens
 
 
+def _has_same_idle_cores(worker: WorkerLoad, prefill: WorkerLoad) -> bool:
+    """Tell whether a decode worker would compute a prompt on the same cores as `prefill`, beside no other request."""
+    is_beside = worker.works_as == "decode" and worker.shares_cores and prefill in worker.neighbours
+    return is_beside and worker.is_host_idle
+
+
+def _prefills_beyond(worker: WorkerLoad, option: PrefillOption[W], forecast: Forecast) -> bool:
+    """Tell whether a neighbour has only prompts, and still a whole step of them when this prompt is computed."""
+    has_only_prompts = worker.streams.keys() <= worker.prompts.keys()
+    tokens_left = worker.queued_tokens - option.worker.queued_tokens - option.tokens
+    return worker in option.worker.neighbours and has_only_prompts and tokens_left > forecast.token_budget
+
+
 def _reason(option: PrefillOption[W], home: Home[W], forecast: Forecast, is_timely: bool) -> str:
     """Say why `auto` has chosen these workers."""
     worker = option.worker
@@ -249,8 +266,13 @@ def _reason(option: PrefillOption[W], home: Home[W], forecast: Forecast, is_time
         reason = "the prefill pool meets its TTFT"
     elif _is_harmless(option, forecast):
         reason = "its uncached part disturbs no running stream"
+    elif worker.shares_cores and worker.is_host_idle:
+        reason = "the host was idle, so a hand-off would gain nothing"
     else:
         reason = "its first token comes soonest on a worker that decodes"
     if home.streams and home.worker is worker and worker.works_as == "prefill":
-        reason += "; it decodes there too, since no hand-off meets its objectives"
+        if any(_prefills_beyond(each, option, forecast) for each in worker.neighbours if each.works_as == "decode"):
+            reason += "; it decodes there too, since the decode worker is computing a long prompt"
+        else:
+            reason += "; it decodes there too, since no hand-off meets its objectives"
     return reason if home.fits else f"{reason}; no worker has time for its streams"
