@@ -235,6 +235,9 @@ def test_a_long_prompt_on_an_idle_host_is_computed_where_it_decodes():
     pool = sharing_two_cores()
     assert place(pool) == (1, 1) and "idle" in decide(pool).reason
     assert place(pool, cached={pool[0].bit: 960}) == (0, 1)
+    assert place(pool, cached={pool[0].bit: 976}, stored=[StoredPrefix(960, 0.01)]) == (1, 1)
+    pool[1].set_costs(WorkerCosts({2: COSTS._replace(token_s=7e-4), 1: COSTS._replace(token_s=1e-3)}, 2, 2))
+    assert place(pool) == (1, 1)
     assert place(pool, streams=0)[0] == 0
     assert place(pool, {"disaggregate": "always"}) == place(pool, {"routing": "round-robin"}) == (0, 1)
     elsewhere = workers("prefill")

@@ -14,6 +14,7 @@ from enum import Enum
 from math import inf
 from typing import Generic, NamedTuple
 
+from llm_engine.cache.layout import CHUNK_TOKENS
 from llm_engine.spec.objectives import Objectives
 from router.dispatch.placement.forecast import NOTICEABLE_S, Demand, Forecast, Home, PrefillOption, W
 from router.dispatch.placement.load import QueuedPrompt, Streams, WorkerLoad
@@ -183,10 +184,9 @@ class RoutingPolicy:
             return options
         # While the prefill pool has a free worker, the decode pool is asked first only for what disturbs no stream.
         handed_off_s = free[0].first_token_s + forecast.handoff_s(free[0], free[0].worker) + NOTICEABLE_S
-        harmless = [each for each in options if _is_harmless(each, forecast)]
+        harmless = [each for each in options if _is_harmless(each, forecast) and each.first_token_s <= handed_off_s]
         if forecast.demand.streams and self._settings.routing == "cache-aware":
-            harmless += [each for each in options if _has_same_idle_cores(each.worker, free[0].worker)]
-        harmless = [each for each in harmless if each.first_token_s <= handed_off_s]
+            harmless += [each for each in options if _is_same_work_on_idle_host(each, free[0])]
         return list(dict.fromkeys(harmless + own_pool + options))
 
     def _short_of_late_prompts(self, options: list[PrefillOption[W]]) -> list[PrefillOption[W]]:
@@ -244,10 +244,14 @@ def _is_harmless(option: PrefillOption[W], forecast: Forecast) -> bool:
     return worker.works_as == "decode" and worker.queued_tokens + option.tokens <= most_tokens
 
 
-def _has_same_idle_cores(worker: WorkerLoad, prefill: WorkerLoad) -> bool:
-    """Tell whether a decode worker would compute a prompt on the same cores as `prefill`, beside no other request."""
-    is_beside = worker.works_as == "decode" and worker.shares_cores and prefill in worker.neighbours
-    return is_beside and worker.is_host_idle
+def _is_same_work_on_idle_host(option: PrefillOption[W], prefill: PrefillOption[W]) -> bool:
+    """Tell whether a decode worker would compute no more than `prefill`, on the same cores, beside no other request.
+
+    Their times are not compared, since they differ only by the noise in their costs.
+    """
+    worker = option.worker
+    has_same_cores = worker.works_as == "decode" and worker.shares_cores and prefill.worker in worker.neighbours
+    return has_same_cores and worker.is_host_idle and option.tokens < prefill.tokens + CHUNK_TOKENS
 
 
 def _prefills_beyond(worker: WorkerLoad, option: PrefillOption[W], forecast: Forecast) -> bool:
