@@ -23,7 +23,7 @@ from llm_engine.layers.latent_attention.cpu_heads import (
     split_queries,
     store_latents,
 )
-from llm_engine.layers.latent_attention.cpu_segment import segment_size
+from llm_engine.layers.latent_attention.cpu_segment import latent_segment_size
 from llm_engine.layers.latent_attention.spec import LatentAttention
 from llm_engine.layers.moe.cpu_products import multiply_experts
 from llm_engine.layers.moe.cpu_routing import GROUP_WORDS
@@ -66,7 +66,7 @@ def kernels(layer: LatentAttention, space: Workspace, rows: Rows) -> Kernels:
     work = {"rows": rows.count, "item_count": rows.item_count, "items": rows.items}
     yield Call(attend_latents, step.isa, **work, queries=queries, **softmax, **paging)
     sums = by_slot.get("sums of latents", space.operand, rank)
-    yield call(finish_latents, slots=slots, **softmax, out=sums, segment=segment_size(queries.dtype), int8=int8)
+    yield call(finish_latents, slots=slots, **softmax, out=sums, segment=latent_segment_size(queries.dtype), int8=int8)
 
     values = by_slot.get("head values", space.operand, layer.value_dim)
     attended = by_token.get("attended", space.operand, layer.out.inputs)

@@ -11,7 +11,7 @@ from llm_engine.backends.cpu.codegen.flow import declare_tasks, loop
 from llm_engine.backends.cpu.codegen.values import Value, constant, minimum, select
 from llm_engine.backends.cpu.host import Instructions
 from llm_engine.backends.cpu.products.tile import even_part, row_tiles
-from llm_engine.layers.latent_attention.cpu_segment import LatentSegment, segment_size
+from llm_engine.layers.latent_attention.cpu_segment import LatentSegment, latent_segment_size
 
 _TASK_QUERIES = 64  # The queries and the sums of so many stay in the L2 cache, beside a segment.
 
@@ -39,7 +39,7 @@ def attend_latents(
     split_rows: int,
 ) -> None:
     """Fill `partials`, which has a row for each split, token and head. A task takes some of one item's queries."""
-    heads, splits = queries.shape[2], count_splits(rows, longest, split_rows, segment_size(queries.dtype))
+    heads, splits = queries.shape[2], count_splits(rows, longest, split_rows, latent_segment_size(queries.dtype))
     parts = -(-heads // _TASK_QUERIES)
     declare_tasks(task, item_count.load() * parts * splits)
     item, part, split = items[task // splits // parts], task // splits % parts, task % splits

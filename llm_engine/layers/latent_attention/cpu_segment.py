@@ -27,7 +27,7 @@ from llm_engine.backends.cpu.products.tile import Tile
 _CHANNEL_BYTES = 256  # of one channel of a whole segment, so that 576 channels of keys and values take under 300 KB
 
 
-def segment_size(operand: np.dtype) -> int:
+def latent_segment_size(operand: np.dtype) -> int:
     """Return the tokens in a segment."""
     return _CHANNEL_BYTES // operand.itemsize
 
@@ -39,7 +39,7 @@ class LatentSegment:
         self._isa, self._pages, self._table, self._rank = isa, pages, table, rank
         self._dim, self._pair = Page(pages[0, 0]).dim, pair_of(operand)
         self._columns = isa.tile.vectors * isa.lanes  # of a tile
-        self.size = segment_size(operand)
+        self.size = latent_segment_size(operand)
         self.stride = max(BLOCK, self._columns)
         self.value_dim = round_up(rank, self._columns)  # The channels after `rank` hold anything, and meet no other.
         self.scores = scratch(np.float32, isa.tile.rows, self.size)
