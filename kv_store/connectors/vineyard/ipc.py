@@ -37,8 +37,9 @@ class _SharedMemory(mmap.mmap):
         start = max(start, self.prefaulted_bytes)
         if start < end:
             self.prefaulted_bytes = end
-            pages = np.frombuffer(self, np.uint8)[start : end : mmap.PAGESIZE]
-            timer = threading.Timer(_PREFAULT_DELAY_S, pages.sum)  # Reading faults a page in, without the GIL.
+            # Reading faults a page in. NumPy frees the GIL only for over 500 elements, so each page gives eight.
+            pages = np.frombuffer(self, np.uint8)[start : end : mmap.PAGESIZE // 8]
+            timer = threading.Timer(_PREFAULT_DELAY_S, pages.sum)
             timer.daemon = True
             timer.start()
 
